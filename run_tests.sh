@@ -7,7 +7,7 @@ set -euo pipefail
 
 repository=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")" && pwd)
 source "$repository/scripts/environment.sh"
-prepare_environment test pytest xdist hypothesis transformers peft datasets matplotlib
+prepare_environment test pytest xdist hypothesis transformers peft datasets matplotlib triton
 
 cd "$repository"
 for argument in "$@"; do

@@ -14,6 +14,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses the `accelerator` fixture, so --gpu runs it on real cards")
     if config.getoption("--gpu") and not _gpu_count():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
+    os.environ["TESTS_ON_GPU"] = "1" if config.getoption("--gpu") else "0"
 
 
 @pytest.hookimpl(tryfirst=True)

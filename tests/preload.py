@@ -1,6 +1,14 @@
 """Imported once by the process that test ranks are forked from. It must start no thread and touch no device."""
 
 import gc
+import os
+from contextlib import suppress
+from unittest.mock import patch
+
+# Triton decides as it is imported whether it interprets, and torch._dynamo imports it.
+if os.environ.get("TESTS_ON_GPU") != "1":
+    with suppress(ImportError), patch.dict(os.environ, TRITON_INTERPRET="1"):
+        from torchtitan_ext.kernels.triton import adam, loss, nf4, norm, rope, swiglu  # noqa: F401
 
 import torch
 import torch._dynamo

@@ -91,6 +91,12 @@ def test_a_restart_with_the_same_load_step_does_not_go_back_again(tmp_path, capl
     assert folders_in(tmp_path) == ["set-aside-1", "set-aside-2", "step-2"]
 
 
+def test_an_option_that_a_later_release_adds_does_not_make_a_restart_go_back_again(tmp_path):
+    save_steps(tmp_path, [2, 4])
+    save_steps(tmp_path, [3, 5], load_step=2)
+    assert resume(tmp_path, describe(config={"kernels.backend": "auto"}), load_step=2)[1].step == 5
+
+
 def test_a_failed_way_back_moves_nothing(tmp_path):
     folder = save_steps(tmp_path, [2, 4]).parent
     with pytest.raises(UserError, match=r"load_step is 3, .* It has: 2, 4"):

@@ -29,6 +29,7 @@ compile: backend components enable
 data: chat_template columns hub_config hub_split long_examples max_row_chars packing shuffle
 debug: deterministic deterministic_warn_only seed
 job: description device dump_folder extensions ignore_keys print_config save_config_file
+kernels: backend
 lora: alpha dropout enable quantize_base rank targets
 lr_scheduler: decay_ratio decay_type min_lr_factor total_steps warmup_ratio warmup_steps
 metrics: disable_color_printing enable_tensorboard enable_wandb log_freq save_for_all_ranks save_tb_folder

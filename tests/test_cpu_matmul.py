@@ -31,10 +31,13 @@ def _calls_with_the_kernel_in_place():
         assert torch.equal(torch.ones(2, 3) @ torch.ones(3, 2), torch.full((2, 2), 3.0))
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x @ weight[:4]
+        total = gradient.detach().clone().addmm_(x.detach(), weight.detach())
+        assert torch.ones(2, 2).bfloat16().addmm_(*torch.ones(2, 2, 2).bfloat16(), beta=3).tolist() == [[5, 5]] * 2
+    assert_rounded_once(total, torch.cat([x, gradient], dim=1), torch.cat([weight, torch.eye(8)]))
     assert_rounded_once(x.grad, gradient, weight)
     assert_rounded_once(weight.grad, gradient.T, x)
     return kernel.call_count
 
 
 def test_it_takes_forward_and_backward_in_bf16_and_leaves_the_rest_to_torch():
-    assert on_ranks(1, _calls_with_the_kernel_in_place) == [3]
+    assert on_ranks(1, _calls_with_the_kernel_in_place) == [4]

@@ -11,12 +11,14 @@ from tests.training import tiny_trainer
 from torchtitan_ext.distributed import internals
 
 GROUP = """
-    fsdp_params unshard wait_for_unshard post_backward device_handle _all_gather_result
+    fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
     _wait_all_gather_streams_on_event
 """
 PARAMETER = """
     sharded_param unsharded_param sharded_size padded_sharded_param_size to_sharded_dtensor
     _sharded_local_tensor _sharded_param_data _setattr_on_modules shard_mesh_from_root
+    _unsharded_param all_gather_outputs init_all_gather_outputs alloc_all_gather_outputs init_unsharded_param
+    to_unsharded
 """
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.planning import machine, measured_device_peaks, random_job, workload
 from tests.test_layouts import COMPILE, TIED, TILES, pipeline, recompute, replicate, tensor
-from tests.training import FLOAT8, FP32, OFFLOAD, STOCK
+from tests.training import FLOAT8, FP32, OFFLOAD, REFERENCE, STOCK
 from torchtitan_ext.planner.plan import make_plan
 
 LORA = {"lora.enable": True, "lora.dropout": 0.1}
@@ -34,6 +34,7 @@ def resident(layers):
 
 CASES = {
     "plain": (1, DEEP),
+    "reference kernels": (1, REFERENCE | QLORA | resident(2) | accumulate(2)),
     "fp32": (1, FP32 | recompute("full")),
     "every third block": (1, DEEP | recompute("3") | accumulate(3)),
     "per op, tied": (1, recompute("op") | TIED),

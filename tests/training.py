@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import logging
+import os
 import tempfile
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +42,8 @@ TINY = {
 FP32 = {"training.mixed_precision_param": "float32"}
 OFFLOAD = {"training.enable_cpu_offload": True}
 STOCK = OFFLOAD | {"offload.engine": "stock"}
+REFERENCE = {"kernels.backend": "reference"}
+TRITON = {"kernels.backend": "triton"}
 FLOAT8 = {"model.converters": ["quantize.linear.float8"], "quantize.linear.float8.emulate": True}
 
 
@@ -49,10 +53,19 @@ def tiny_config(values):
     return config_from_values(merged, BUILT_IN)
 
 
+def triton_enabled():
+    """Inside `on_ranks`: the Triton kernels themselves run, in the interpreter unless the tests are on a GPU."""
+    return patch.dict(os.environ, {} if os.environ.get("TESTS_ON_GPU") == "1" else {"TRITON_INTERPRET": "1"})
+
+
 @contextlib.contextmanager
 def tiny_trainer(values):
     """Inside `on_ranks`."""
-    with tempfile.TemporaryDirectory() as folder, open_run(tiny_config({"job.dump_folder": folder} | values)) as run:
+    with (
+        triton_enabled() if TRITON.items() <= values.items() else contextlib.nullcontext(),
+        tempfile.TemporaryDirectory() as folder,
+        open_run(tiny_config({"job.dump_folder": folder} | values)) as run,
+    ):
         yield Trainer(run)
 
 

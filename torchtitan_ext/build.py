@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -15,8 +15,8 @@ from torchtitan_ext.geometry import Geometry
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.llama import Llama
 from torchtitan_ext.models.rope import rope_angles
-from torchtitan_ext.models.weights import WeightSource
-from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient
+from torchtitan_ext.models.weights import WeightSource, read_ahead
+from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
 from torchtitan_ext.optim.state import band_numel
 from torchtitan_ext.progress import track
 from torchtitan_ext.runtime.engine import Engine
@@ -41,9 +41,10 @@ class Built:
         source = reduce(lambda inner, wrap: wrap(inner), self.policies.weight_sources, source)
         shards = [shard for shard in self.engine.shards if shard.box.numel and not (frozen_only and shard.trainable)]
         max_numel = band_numel(self.engine)
-        for shard in track(shards, "Loading weights"):
-            for band in shard.box.bands(max_numel):
-                self.engine.write(shard, "weight", band, source.read(shard.name, band))
+        bands = [(shard, band) for shard in shards for band in shard.box.bands(max_numel)]
+        with closing(read_ahead(source, [(shard.name, band) for shard, band in bands])) as values:
+            for shard, band in track(bands, "Loading weights"):
+                self.engine.write(shard, "weight", band, next(values))
 
 
 @contextmanager
@@ -97,7 +98,10 @@ def _cut_stage(model: Llama, index: int, geometry: Geometry, config: Config, wor
     if index == 0:
         units.insert(0, EmbeddingUnit(model))
     if index == len(geometry.stages) - 1:
-        cross_entropy: CrossEntropy = cross_entropy_and_gradient
+        # A wrapper may read the logits after the loss.
+        cross_entropy: CrossEntropy = (
+            cross_entropy_and_gradient if policies.cross_entropy_wrappers else cross_entropy_in_place
+        )
         for wrap in policies.cross_entropy_wrappers:
             cross_entropy = wrap(cross_entropy)
         chunk_tokens, gather_logits = config.training.loss_chunk_tokens, config.parallelism.disable_loss_parallel

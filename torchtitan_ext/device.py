@@ -41,6 +41,18 @@ def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
 
 
+def upload(small: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor without making the host wait for the device's earlier work."""
+    if device.type == "cpu":
+        return small
+    try:
+        return small.contiguous().pin_memory().to(device, non_blocking=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # no more memory can be pinned; a blocking copy only costs time
+        return small.to(device)
+
+
 @dataclass(frozen=True)
 class MemoryPeaks:
     allocated_bytes: int = 0

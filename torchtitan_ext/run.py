@@ -26,10 +26,12 @@ from torchtitan_ext.distributed.world import World, process_group
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import outside_datasets
 from torchtitan_ext.geometry import Geometry
+from torchtitan_ext.kernels.twins import using_twins
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
 from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
+from torchtitan_ext.selfcheck.choice import choose_twins
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +84,8 @@ def open_run(config: Config) -> Iterator[Run]:
         )
         logger.info(f"Data: {feed.description}")
 
+        twins = choose_twins(config, args, world)
+        stack.enter_context(using_twins(twins, world.device))
         built = stack.enter_context(build(config, args, geometry, world))
         if config.model.print_after_conversion:
             logger.info(built.model)

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -42,6 +43,7 @@ def install(capacity_bytes: int | None = None) -> None:
         torch._register_device_module(DEVICE_TYPE, device_module)
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         torch.distributed.Backend.register_backend(COLLECTIVE_BACKEND, _collective_backend, devices=[DEVICE_TYPE])
+        importlib.import_module("tests.simdevice.cuda_operators")
     if capacity_bytes is not None:
         set_capacity(capacity_bytes)
 

@@ -82,7 +82,8 @@ class _Chooser:
 
     def _is_restart(self, saved: Manifest) -> bool:
         """Whether this very command saved it. Going back and leaving state out are meant once, not at each restart."""
-        return (saved.config, saved.data_identity) == (self.now.config, self.now.data_identity)
+        has_same_settings = saved.config.items() <= self.now.config.items()  # an earlier release knew fewer keys
+        return has_same_settings and saved.data_identity == self.now.data_identity
 
     def _resume(self, checkpoint: SavedCheckpoint) -> None:
         saved, options = checkpoint.manifest, self.options

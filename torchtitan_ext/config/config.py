@@ -12,7 +12,7 @@ from torchtitan_ext.config.sections.job import CommOptions, JobOptions
 from torchtitan_ext.config.sections.metrics import MetricsOptions, ProfilingOptions
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.config.sections.parallelism import ParallelismOptions
-from torchtitan_ext.config.sections.training import OptimizerOptions, ScheduleOptions, TrainingOptions
+from torchtitan_ext.config.sections.training import KernelOptions, OptimizerOptions, ScheduleOptions, TrainingOptions
 from torchtitan_ext.config.settings import Setting
 
 
@@ -36,6 +36,7 @@ class Config:
     source: Path | None = field(default=None, compare=False)  # the file that was read
     settings: tuple[Setting, ...] = field(default=(), compare=False, repr=False)  # as written, the file's first
     in_file: Mapping[str, Setting] = field(default_factory=dict, compare=False, repr=False)  # by canonical key
+    kernels: KernelOptions = field(default_factory=KernelOptions)
 
     @property
     def groups(self) -> list[Options]:

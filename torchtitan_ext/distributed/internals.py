@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 Upload = Callable[[list[Tensor]], tuple[list[Tensor], torch.Event]]
+OnSideStream = Callable[[], AbstractContextManager[torch.Event]]
 
 
 def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
@@ -144,3 +146,57 @@ class FSDPGroup:
             point_at(on_host)
 
         group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
+
+    # With nobody to gather from, FSDP2 still copies each shard, in forward and again in backward. For LoRA that is
+    # nearly half of all the bytes between the matmuls. Where the copy casts nothing, these two do without it.
+
+    def compute_on_shards(self) -> None:
+        """For shards on the device that are whole weights: the module computes with them where they lie."""
+        for parameter in self._group.fsdp_params:  # FSDP2 then has no memory of its own for them, so it frees none
+            whole = parameter._sharded_param_data.view(parameter.sharded_size).data
+            parameter._unsharded_param = nn.Parameter(whole, parameter.sharded_param.requires_grad)
+        self._skip_copies()
+
+    def upload_in_place(self, on_side_stream: OnSideStream) -> None:
+        """For shards on the host: from the prefetch on, each goes straight to where the module will read it."""
+        self._skip_copies()
+        group, start, finish = self._group, self._group.unshard, self._group.wait_for_unshard
+        in_flight: list[torch.Event] = []
+
+        def unshard(*args: Any) -> None:
+            start(*args)
+            if group._all_gather_result is None or in_flight:
+                return
+            for parameter in group.fsdp_params:
+                shard = parameter._sharded_param_data
+                parameter.init_all_gather_outputs([shard.numel()], [shard.dtype], 1, group.device)
+                parameter.alloc_all_gather_outputs()
+                parameter.init_unsharded_param()
+            with on_side_stream() as arrived:
+                for parameter in group.fsdp_params:  # through `data`, or autograd would refuse the weight as changed
+                    parameter.all_gather_outputs[0].data.copy_(parameter._sharded_param_data, non_blocking=True)
+            in_flight.append(arrived)
+
+        def wait_for_unshard() -> None:
+            if in_flight:
+                group.device_handle.current_stream().wait_event(in_flight.pop())
+            finish()
+
+        group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
+
+    def _skip_copies(self) -> None:
+        """Hand the module its gathered parameters, and let FSDP2 finish a gather that seems to have none."""
+        group, finish = self._group, self._group.wait_for_unshard
+
+        def wait_for_unshard() -> None:
+            parameters = group.fsdp_params
+            if group._all_gather_result is not None:
+                for parameter in parameters:
+                    parameter.to_unsharded()
+            group.fsdp_params = []
+            try:
+                finish()
+            finally:
+                group.fsdp_params = parameters
+
+        group.wait_for_unshard = wait_for_unshard

@@ -19,9 +19,12 @@ from torchtitan_ext.distributed.world import process_group
 from torchtitan_ext.doctor import measure
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.launch.launcher import launch
 from torchtitan_ext.planner.rates import Rates, save_rates
 from torchtitan_ext.run import open_run
+from torchtitan_ext.selfcheck.cases import Sizes
+from torchtitan_ext.selfcheck.choice import describe_faults, find_faults, is_interpreted
 from torchtitan_ext.trainer import Trainer
 
 PROBE_SECONDS = 30
@@ -56,6 +59,7 @@ def run_checks(requested_device: str, ranks: int | None) -> Iterator[Check]:
     yield Check("torch", torch.__version__)
     yield from _describe(devices)
     yield from _rates(device)
+    yield _kernels(device)
     yield _offload_equivalence(device)
     yield _collectives(device, ranks or len(devices))  # last, since launching takes over the signals
 
@@ -118,6 +122,16 @@ def _rates(device: torch.device) -> Iterator[Check]:
         yield Check("rates", f"saved for `plan` and `fit` in {path}")
 
 
+def _kernels(device: torch.device) -> Check:
+    twins = wanted_twins("triton" if is_interpreted() else "auto", device.type)
+    if not twins:
+        return Check("kernels", "plain PyTorch, since the fused ones are for GPUs")
+    faults = find_faults(twins, device, "bfloat16", Sizes())
+    working = ", ".join(twin for twin in twins if twin not in faults)
+    findings = [f"{working} match their references" if working else "", describe_faults(faults) if faults else ""]
+    return Check("kernels", "; ".join(filter(None, findings)), ok=not faults)
+
+
 def _offload_equivalence(device: torch.device) -> Check:
     def numbers(values: dict[str, Any]) -> list[float]:
         with tempfile.TemporaryDirectory() as folder:
@@ -130,7 +144,7 @@ def _offload_equivalence(device: torch.device) -> Check:
     logging.getLogger("torchtitan_ext").setLevel(logging.ERROR)
     try:
         with process_group(device, PROBE_SECONDS):
-            plain, offloaded = numbers({}), numbers({"training.enable_cpu_offload": True})
+            plain, offloaded = numbers({"offload.engine": "stock"}), numbers({"training.enable_cpu_offload": True})
     except UserError as error:
         return Check("offload", str(error), ok=False)
     difference = math.dist(plain, offloaded) / math.hypot(*plain)

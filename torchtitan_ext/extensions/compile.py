@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, option
+from torchtitan_ext.kernels.twins import uses_twin
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
@@ -51,7 +52,7 @@ class Compile(Extension):
             job.notice("compile.backend", f"{obstacle}, so {backend} is used")
         if "model" in self.components:
             policies.transforms["compile"].append(partial(self._compile_blocks, backend=backend))
-        if "loss" in self.components:
+        if "loss" in self.components and not uses_twin("loss", job.device):  # which leaves nothing to fuse
             policies.cross_entropy_wrappers.append(lambda loss: torch.compile(loss, backend=backend, dynamic=False))
         if self.async_tensor_parallel and job.layout.tensor > 1 and self._uses_inductor_on_blocks:
             if has_symmetric_memory(job.device):

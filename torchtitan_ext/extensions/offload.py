@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, extensions_of, option
+from torchtitan_ext.kernels.twins import uses_twin
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
@@ -23,7 +24,7 @@ class CPUOffload(Extension):
         "training.enable_cpu_offload", False, "Keep weights, gradients and optimizer state in host memory."
     )
     engine: Literal["fast", "stock"] = option(
-        "offload.engine", "fast", "`stock` is FSDP2's plain policy with torch's AdamW: the oracle and the baseline."
+        "offload.engine", "fast", "`stock` is plain FSDP2 with torch's AdamW: the oracle and the baseline."
     )
     weights: bool = option("offload.weights", True, "If false, only gradients and optimizer state leave the device.")
     resident_layers: int = option(
@@ -65,8 +66,6 @@ class CPUOffload(Extension):
                     yield Refusal(f"offload.{name}", "needs the fast engine. Use --offload.engine fast")
                 else:
                     yield Notice(f"offload.{name}", "has no effect without --training.enable_cpu_offload")
-        if self.engine == "stock" and not self.enable:
-            yield Notice("offload.engine", "has no effect without --training.enable_cpu_offload")
         if self.engine == "stock" and self.state == "compact":
             yield Refusal("optimizer.state", '"compact" needs the fast engine. Use --offload.engine fast')
         if config.parallelism.pipeline_degree > 1:
@@ -88,9 +87,10 @@ class CPUOffload(Extension):
         policies.at_exit.append(host_memory.close)
         together = self.micro_batches_together(job.micro_batches, pipelined=job.layout.pipeline > 1)
         resident = self._resident(job)
-        if self.enable or self.uses_fast_engine:
-            policies.placement.claim(self, lambda layer: self._placement(layer in resident, job))
-        if self.uses_fast_engine:
+        is_fast = self.uses_fast_engine or self._gains_without_offload(job)
+        if self.enable or is_fast:
+            policies.placement.claim(self, lambda layer: self._placement(layer in resident, is_fast, job))
+        if is_fast:
             from torchtitan_ext.offload.engine import FastEngine, FastSettings
 
             settings = FastSettings(
@@ -108,6 +108,19 @@ class CPUOffload(Extension):
             policies.route.claim(self, partial(Sweep, parking=Parking(job.device, host_memory)))
             policies.micro_batches_together = together
 
+    def _gains_without_offload(self, job: JobInfo) -> bool:
+        """With its twin the fast engine is the faster one on the device too, unless the stock one is asked for.
+
+        An outside extension may count on that one, which leaves fp32 weights and gradients on the model's parameters.
+        """
+        is_changed_from_outside = any(
+            type(extension).contribute is not Extension.contribute
+            and not type(extension).__module__.startswith(f"{__package__}.")
+            for extension in extensions_of(job.config)
+        )
+        wants_stock = self.engine == "stock" or job.config.optimizer.implementation != "fused"
+        return uses_twin("adam", job.device) and not (wants_stock or is_changed_from_outside)
+
     def _resident(self, job: JobInfo) -> frozenset[int | None]:
         """The first blocks: the device computes them while the host is still updating the others."""
         n_layers = job.model.n_layers
@@ -117,16 +130,18 @@ class CPUOffload(Extension):
             job.notice("offload.resident_layers", f"is more than the model has, so all {n_layers} blocks stay")
         return frozenset(range(self.resident_layers))
 
-    def _placement(self, is_resident: bool, job: JobInfo) -> Placement:
+    def _placement(self, is_resident: bool, is_fast: bool, job: JobInfo) -> Placement:
         import torch
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
         from torchtitan_ext.runtime.sharding import Placement
 
-        if not self.uses_fast_engine:
+        if not is_fast:
             return Placement(CPUOffloadPolicy(pin_memory=self.pin_memory and job.device.type != "cpu"))
         # The fast engine pins its own buffers.
         policy = CPUOffloadPolicy(pin_memory=False) if self.weights and not is_resident else OffloadPolicy()
         if self.state == "compact":
             return Placement(policy, torch.bfloat16)
-        return Placement(policy, torch.float32 if is_resident else job.compute_dtype)
+        # torch's AdamW needs whole fp32 weights. Ours keep them in halves, so a gather has nothing to cast.
+        needs_torch = is_resident and not uses_twin("adam", job.device)
+        return Placement(policy, torch.float32 if needs_torch else job.compute_dtype)

@@ -1,5 +1,6 @@
 """Starting values for the parameters that LoRA and QLoRA add to a model."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ class AdaptedWeights:
 
     def __init__(self, base: WeightSource, args: ModelArgs, seed: int) -> None:
         self._base, self._shapes, self._seed = base, args.weight_shapes, seed
+        self._scales_of = ""  # the weight that was quantised last
+        self._scales: dict[int, Tensor] = {}  # of its bands, by their first rows
 
     @property
     def description(self) -> str:
@@ -46,8 +49,24 @@ class AdaptedWeights:
         return torch.from_numpy(values[box.slices]).float()
 
     def _quantized(self, name: str, box: Box, kind: str) -> Tensor:
+        """Codes and scales come from one read of the base. The scales, an eighth of the bytes, wait for their turn."""
         rows = Box.whole(self._shapes[name]).narrow(0, box.offsets[0], box.sizes[0])
-        bands = (self._base.read(name, band) for band in rows.bands(max(box.numel, 1 << 16)))  # the box is the smaller
-        if kind == "weight_scales":
-            return torch.cat([nf4.scales_of(band) for band in bands])
-        return torch.cat([nf4.quantize(band)[0] for band in bands]).view(torch.float32)  # as `NF4Linear` holds them
+        if self._scales_of != name:
+            self._scales_of, self._scales = name, {}
+        if kind == "weight_scales" and (scales := self._known_scales(box.slices[0])) is not None:
+            return scales
+        # While the threads quantise one band, this one reads the next.
+        with ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="quantize") as pool:
+            bands = rows.bands(max(box.numel // 2, 1 << 18))
+            pending = [pool.submit(nf4.quantize, self._base.read(name, band)) for band in bands]
+        codes, scales = (torch.cat(parts) for parts in zip(*(band.result() for band in pending), strict=True))
+        self._scales[box.offsets[0]] = scales
+        return scales if kind == "weight_scales" else codes.view(torch.float32)  # as `NF4Linear` holds them
+
+    def _known_scales(self, rows: slice) -> Tensor | None:
+        parts, row = [], rows.start
+        for first, scales in sorted(self._scales.items()):
+            if first <= row < min(first + len(scales), rows.stop):
+                parts.append(scales[row - first : rows.stop - first])
+                row += len(parts[-1])
+        return torch.cat(parts) if parts and row == rows.stop else None

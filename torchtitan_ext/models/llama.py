@@ -1,11 +1,13 @@
 """Llama, for one device. Sharding, offload and the rest are applied from outside."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.rope import rope_angles, rotate
 from torchtitan_ext.nn.attention import causal_attention
+from torchtitan_ext.nn.norm import add_and_normalize, normalize
+from torchtitan_ext.nn.projection import project
+from torchtitan_ext.nn.swiglu import swiglu
 
 
 class Attention(nn.Module):
@@ -19,9 +21,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
         # (batch, tokens, heads, head_dim). The heads are inferred, since tensor parallel leaves each rank fewer.
-        q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.wq, self.wk, self.wv))
+        q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in project(x, self.wq, self.wk, self.wv))
         q, k = rotate(q, rope), rotate(k, rope)
-        return self.wo(causal_attention(q, k, v, positions).flatten(2))
+        return project(causal_attention(q, k, v, positions).flatten(2), self.wo)[0]
 
 
 class FeedForward(nn.Module):
@@ -32,7 +34,7 @@ class FeedForward(nn.Module):
         self.w3 = nn.Linear(args.dim, args.ffn_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+        return project(swiglu(*project(x, self.w1, self.w3)), self.w2)[0]
 
 
 class Block(nn.Module):
@@ -44,11 +46,15 @@ class Block(nn.Module):
         self.feed_forward = FeedForward(args)
 
     def forward(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rope, positions)
-        return x + self.mlp(x)
+        if type(self).mlp is not Block.mlp or "mlp" in self.__dict__:  # replaced, as tiles do, so it must be called
+            x = x + self.attention(normalize(x, self.attention_norm), rope, positions)
+            return x + self.mlp(x)
+        x, normed = add_and_normalize(x, None, self.attention_norm)
+        x, normed = add_and_normalize(x, self.attention(normed, rope, positions), self.ffn_norm)
+        return x + self.feed_forward(normed)
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.feed_forward(self.ffn_norm(x))
+        return self.feed_forward(normalize(x, self.ffn_norm))
 
 
 class Llama(nn.Module):

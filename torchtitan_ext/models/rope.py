@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchtitan_ext.kernels.rope import Rotate
+from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.models.args import ModelArgs, RopeScaling
 
 
@@ -26,6 +28,8 @@ def _stretch(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Rotate (batch, tokens, heads, head_dim) by the rows of `rope_angles` for those tokens."""
+    if uses_twin("rope", x.device) and not rope.requires_grad:
+        return Rotate.apply(x, rope)
     pairs, turn = x.float().unflatten(-1, (-1, 2)), rope.unsqueeze(-3)
     if torch.compiler.is_compiling():  # inductor fuses real arithmetic, but has no complex kernels
         (a, b), (cos, sin) = pairs.unbind(-1), turn.unbind(-1)

@@ -52,6 +52,9 @@ class _SafeTensor:
             return out
         width, item_bytes = math.prod(self.shape[1:]), self.dtype.itemsize
         is_one_run = isinstance(rows, range) and len(columns) == width
+        if len(columns) == width and not is_one_run and len(span := range(min(rows), max(rows) + 1)) <= 2 * len(rows):
+            # Reordered rows, as q's and k's are: one read, and not one for each.
+            return self.read(span, columns).index_select(0, torch.tensor(rows) - span.start)
         runs = out.view(torch.uint8).view(1 if is_one_run else len(rows), -1).numpy()
         with self.path.open("rb", buffering=0) as file:
             for row, run in zip(rows, runs, strict=False):

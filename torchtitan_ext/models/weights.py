@@ -1,5 +1,7 @@
 """Where starting weights come from."""
 
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -20,3 +22,13 @@ class WeightSource(Protocol):
 
     def read(self, name: str, box: Box) -> Tensor:
         """That part of the weight, on the host, in the dtype that it is stored in."""
+
+
+def read_ahead(source: WeightSource, parts: Sequence[tuple[str, Box]]) -> Generator[Tensor, None, None]:
+    """Each part, while the next is being read. One thread reads them in order, so a source needs no lock."""
+    with ThreadPoolExecutor(1, thread_name_prefix="read-weights") as reader:
+        pending = [reader.submit(source.read, *part) for part in parts[:1]]
+        for index in range(len(parts)):
+            values = pending.pop().result()
+            pending += [reader.submit(source.read, *part) for part in parts[index + 1 : index + 2]]
+            yield values

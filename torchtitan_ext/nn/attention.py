@@ -9,10 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchtitan_ext.kernels.attention import VarlenAttention, flash_attention_takes
+from torchtitan_ext.kernels.twins import uses_twin
+
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
     """All are (batch, tokens, heads, head_dim). `positions`, on the host, restart from 0 at each example."""
-    return _attend(q, k, v) if positions is None else packed_attention(q, k, v, positions)
+    if positions is None:
+        return _attend(q, k, v)
+    if uses_twin("packed_attention", q.device) and flash_attention_takes(q.dtype, q.shape[-1]):
+        return VarlenAttention.apply(q, k, v, positions)
+    return packed_attention(q, k, v, positions)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -35,6 +42,7 @@ def _examples(positions: Tensor) -> Iterator[tuple[slice, slice]]:
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
+# The reference: one call for each example, and the same again in backward.
 # An operator of its own hides the examples' lengths from torch.compile, which would recompile for each batch.
 @torch.library.custom_op("torchtitan_ext::packed_attention", mutates_args=())
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:

@@ -15,25 +15,35 @@ def speed_up_bf16_matmuls() -> torch.library.Library | None:
     """For the rest of this process."""
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         return None
-    library, stock = torch.library.Library("aten", "IMPL"), torch.library.get_kernel("aten::mm", "CPU")
+    library = torch.library.Library("aten", "IMPL")
+    stock_mm, stock_addmm_ = (torch.library.get_kernel(name, "CPU") for name in ("aten::mm", "aten::addmm_"))
 
     def mm(keys: torch.DispatchKeySet, a: Tensor, b: Tensor) -> Tensor:
-        is_ours = a.dtype == b.dtype == torch.bfloat16 and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
-        return mm_through_fp32(a, b) if is_ours else stock.call_boxed(keys, a, b)
+        return mm_through_fp32(a, b) if _are_bf16_factors(a, b) else stock_mm.call_boxed(keys, a, b)
+
+    def addmm_(keys: torch.DispatchKeySet, out: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+        if not factors and _are_bf16_factors(a, b) and (out.dtype, out.shape) == (a.dtype, (len(a), b.shape[1])):
+            return mm_through_fp32(a, b, add_to=out)
+        return stock_addmm_.call_boxed(keys, out, a, b, **factors)
 
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
         library.impl("mm", mm, "CPU", with_keyset=True)
+        library.impl("addmm_", addmm_, "CPU", with_keyset=True)
     return library
 
 
-def mm_through_fp32(a: Tensor, b: Tensor) -> Tensor:
+def _are_bf16_factors(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype == torch.bfloat16 and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
+
+
+def mm_through_fp32(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """Summed in fp32 and rounded once, as a GPU does."""
-    out = a.new_empty(len(a), b.shape[1])
+    out = a.new_empty(len(a), b.shape[1]) if add_to is None else add_to
     for rows, columns in product(*map(_tiles, out.shape)):
         total = torch.zeros_like(out[rows, columns], dtype=torch.float32)
         for inner in _tiles(len(b)):
             total.addmm_(a[rows, inner].float(), b[inner, columns].float())
-        out[rows, columns] = total
+        out[rows, columns] = total if add_to is None else total.add_(add_to[rows, columns])
     return out
 
 

@@ -4,14 +4,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan_ext.kernels import loss as fused
+from torchtitan_ext.kernels.twins import uses_twin
+
+
+def cross_entropy_in_place(
+    logits: Tensor, labels: Tensor, scale: Tensor, vocabulary_group: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """As `cross_entropy_and_gradient`, but the gradient may take the place of the logits."""
+    compute = fused.cross_entropy_in_place if uses_twin("loss", logits.device) else cross_entropy_and_gradient
+    return compute(logits, labels, scale, vocabulary_group)
+
 
 def cross_entropy_and_gradient(
     logits: Tensor, labels: Tensor, scale: Tensor, vocabulary_group: dist.ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
     """`scale` times the summed loss of (tokens, local vocabulary) logits, and its gradient with respect to them.
 
-    Negative labels are not trained. One fp32 copy of the logits is made, and turned into the gradient in place.
+    Negative labels are not trained. One copy of the logits is made, and turned into the gradient in place.
     """
+    if uses_twin("loss", logits.device):
+        return fused.cross_entropy_in_place(logits.clone(), labels, scale, vocabulary_group)
 
     def over_vocabulary(partial: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
         if vocabulary_group is not None:

@@ -1,5 +1,8 @@
 """Linear layers for LoRA and QLoRA. They are made on the meta device; `weight` keeps its name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +20,7 @@ class NF4Linear(nn.Module):
 
     gathers_as_stored = True
     level_pairs: Tensor
+    dequantized: Tensor | None = None  # set by `holding_dequantized`
 
     def __init__(self, in_features: int, out_features: int, level_pairs: Tensor) -> None:
         super().__init__()
@@ -28,13 +32,30 @@ class NF4Linear(nn.Module):
         self.register_buffer("level_pairs", level_pairs, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.dequantized is not None:
+            return F.linear(x, self.dequantized)
         # Backward dequantises again; otherwise autograd would keep every layer's full weight.
         return checkpoint(self._project, x, use_reentrant=False, preserve_rng_state=False)
 
     def _project(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.dequantize(x.dtype))
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
         codes = self.weight_codes.view(torch.uint8)
-        weight = nf4.dequantize(codes, self.weight_scales, self.in_features, self.level_pairs)
-        return F.linear(x, weight.to(x.dtype))
+        return nf4.dequantize(codes, self.weight_scales, self.in_features, self.level_pairs, dtype)
+
+
+@contextmanager
+def holding_dequantized(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Dequantise its NF4 layers once for all uses inside. Those must be checkpointed, or they keep the weights."""
+    layers = [layer for layer in module.modules() if isinstance(layer, NF4Linear)]
+    try:
+        for layer in layers:
+            layer.dequantized = layer.dequantize(dtype)
+        yield
+    finally:
+        for layer in layers:
+            layer.dequantized = None
 
 
 class LowRank(nn.Module):

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan_ext.kernels.nf4 import dequantize_nf4
+from torchtitan_ext.kernels.twins import uses_twin
+
 BLOCK_SIZE = 64
 
 # Quantiles of a normal distribution, scaled to [-1, 1] (Dettmers et al. 2023, appendix E).
@@ -31,11 +34,24 @@ def scales_of(weight: Tensor) -> Tensor:
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """(rows, columns) to uint8 codes, two to a byte, and one fp32 scale for each block of a row."""
+    if not weight.is_cpu:
+        return quantize_with_torch(weight)
+    from torchtitan_ext.kernels.nf4_host import quantize_on_host  # Numba takes a while to load
+
+    return quantize_on_host(weight, _midpoints("cpu"), BLOCK_SIZE)
+
+
+def quantize_with_torch(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The specification. Saved adapters were trained on these very codes, so not one bit of them may change."""
     scales = scales_of(weight)
     normalized = (_blocks(weight) / scales.clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(-1)).flatten(1)
-    levels = torch.tensor(LEVELS, device=weight.device)
-    codes = torch.bucketize(normalized, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)
+    codes = torch.bucketize(normalized, _midpoints(weight.device), out_int32=True).to(torch.uint8)
     return codes[:, 0::2] << 4 | codes[:, 1::2], scales
+
+
+def _midpoints(device: torch.device | str) -> Tensor:
+    levels = torch.tensor(LEVELS, device=device)
+    return (levels[1:] + levels[:-1]) / 2
 
 
 def level_pairs(device: torch.device | str) -> Tensor:
@@ -44,7 +60,12 @@ def level_pairs(device: torch.device | str) -> Tensor:
     return torch.cartesian_prod(levels, levels).to(device)
 
 
-def dequantize(codes: Tensor, scales: Tensor, columns: int, pairs: Tensor | None = None) -> Tensor:
-    """The fp32 weight. Pass `level_pairs` on a device, to save a copy to it."""
-    values = F.embedding(codes.int(), level_pairs(codes.device) if pairs is None else pairs)
-    return values.view(len(codes), -1, BLOCK_SIZE).mul_(scales.unsqueeze(-1)).flatten(1)[:, :columns]
+def dequantize(
+    codes: Tensor, scales: Tensor, columns: int, pairs: Tensor | None = None, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The weight. Pass `level_pairs` on a device, to save a copy to it."""
+    pairs = level_pairs(codes.device) if pairs is None else pairs
+    if uses_twin("nf4", codes.device):
+        return dequantize_nf4(codes, scales, pairs, columns, dtype)
+    values = F.embedding(codes.int(), pairs).view(len(codes), -1, BLOCK_SIZE)
+    return values.mul_(scales.unsqueeze(-1)).flatten(1)[:, :columns].to(dtype)

@@ -16,6 +16,7 @@ _ALWAYS_KEPT = frozenset(
         "aten::_scaled_dot_product_cudnn_attention",
         "aten::_scaled_dot_product_fused_attention_overrideable",
         "torchtitan_ext::packed_attention",
+        "torchtitan_ext::varlen_attention",
         "_c10d_functional::reduce_scatter_tensor",
         "aten::max",  # float8's scales: one number that takes a pass over the tensor
     }
@@ -28,7 +29,12 @@ def keep_costly_outputs(context: object, op: Any, *args: Any, **kwargs: Any) -> 
     The rule looks at shapes, not at a matmul's place in the block, so LoRA and float8 do not shift it.
     """
     name = op.name()
-    keep = args[1].shape[1] <= args[1].shape[0] if name in _MATMULS else name in _ALWAYS_KEPT
+    if name in _MATMULS:
+        keep = args[1].shape[1] <= args[1].shape[0]
+    elif name == "torchtitan_ext::linear_with_adapter":
+        keep = args[1].shape[0] <= args[0].shape[-1]
+    else:
+        keep = name in _ALWAYS_KEPT
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

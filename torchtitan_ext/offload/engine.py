@@ -59,9 +59,17 @@ class FastEngine:
 
         self._uploads = SideStream(world.device)
         for state in self._states:
-            if world.layout.shard == 1 and state.unit.placement.on_host and world.device.type != "cpu":
-                state.unit.group.prefetch_without_peers(self._uploads.upload)
+            if world.layout.shard == 1 and world.device.type != "cpu":
+                self._gather_without_peers(state.unit, is_split=world.layout.tensor > 1)
             state.unit.group.before_gather(partial(self._bring_up_to_date, state))
+
+    def _gather_without_peers(self, unit: ShardedUnit, is_split: bool) -> None:
+        if unit.placement.on_host and unit.gathers_as_stored:
+            unit.group.upload_in_place(self._uploads.running)
+        elif unit.placement.on_host:
+            unit.group.prefetch_without_peers(self._uploads.upload)
+        elif unit.gathers_as_stored and not is_split:
+            unit.group.compute_on_shards()
 
     def _format(self, unit: ShardedUnit) -> Format:
         if self._settings.compact:
@@ -89,7 +97,9 @@ class FastEngine:
                 return InMemory(dtypes, numel, self._device if resident else torch.device("cpu"))
             return OnDisk(dtypes, numel, self._file)
 
-        gradient_dtype = unit.placement.dtype if self._settings.one_backward_per_step else torch.float32
+        # Rounding saves the bus, the host's memory, or compact state's bytes. Resident exact state gains nothing.
+        is_rounded = self._settings.one_backward_per_step and (self._settings.compact or not resident)
+        gradient_dtype = unit.placement.dtype if is_rounded else torch.float32
         return UnitState(unit, resident, self._format(unit), make_store, gradient_dtype, self._device, host_memory)
 
     def read(self, shard: Shard, field: Field, band: Box) -> Tensor:
@@ -112,13 +122,15 @@ class FastEngine:
                 self._updating[state] = [self._pool.submit(state.update, part, step) for part in stretches(state.numel)]
         for state in self._states:
             if state.resident:
-                for stretch in stretches(state.numel):
-                    state.update(stretch, step)
+                state.update_resident(step)
+                state.release_gradient()
         if not self._settings.overlap_update:
             self.wait()
 
     def discard_gradients(self) -> None:
         self._gradients.end_step()
+        for state in self._states:
+            state.release_gradient()
 
     def wait(self) -> None:
         for state in list(self._updating):

@@ -16,6 +16,10 @@ class Parked:
     last_copy: torch.Event | None = None  # the latest copy into or out of `on_host`
     is_arriving: bool = False
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(tensor for tensor in (self.on_device, self.on_host) if tensor is not None).dtype
+
 
 class Parking:
     """Its buffers are reused, so all activations must have one shape and dtype, as those between blocks do."""

@@ -8,14 +8,16 @@ Each unit takes the micro-batches in the reverse of the previous unit's order, s
 one that is still on the device.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
+from torchtitan_ext.nn.lora import holding_dequantized
 from torchtitan_ext.offload.parking import Parked, Parking
 from torchtitan_ext.runtime.units import EmbeddingUnit, LossUnit, MicroBatch, Unit
 
@@ -54,10 +56,10 @@ class Sweep:
     def _pass_on_output(self, number: int, output: Tensor) -> None:
         self._hidden[number] = self._parking.park(output, stays_on_device=number == self._order[-1])
 
-    def _pass_on_gradient(self, number: int, hidden: Tensor) -> None:
-        assert hidden.grad is not None
+    def _pass_on_gradient(self, number: int, gradient: Tensor | None) -> None:
+        assert gradient is not None
         is_next = number == self._order[-1]
-        self._gradients[number] = Parked(hidden.grad) if is_next else self._parking.park(hidden.grad)
+        self._gradients[number] = Parked(gradient) if is_next else self._parking.park(gradient)
 
     def _prefetch_for_next_block(self, number: int) -> None:
         if number == self._order[-1] and self._block_inputs:
@@ -84,22 +86,23 @@ class Sweep:
     def _block(self, unit: Unit) -> Backward:
         inputs, self._hidden = self._hidden, {}
         self._block_inputs.append(inputs)
-        random_states = {}
-        for number, tensors in self._turns(inputs, for_good=False):
-            random_states[number] = _random_state(self._device)
-            self._pass_on_output(number, unit.compute(tensors[0], self._batches[number]))
+        dtype = inputs[0].dtype
+        graphs = {number: _CheckpointedBlock(unit, batch) for number, batch in enumerate(self._batches)}
+        with self._sharing_weights(unit, dtype):
+            for number, tensors in self._turns(inputs, for_good=False):
+                self._pass_on_output(number, graphs[number].forward(tensors[0]))
 
         def backward() -> None:
-            for number, tensors in self._turns(self._block_inputs.pop(), self._gradients, for_good=True):
-                self._prefetch_for_next_block(number)
-                hidden = tensors[0].detach().requires_grad_()
-                with torch.enable_grad(), _replaying(self._device, random_states[number]):
-                    edge = get_gradient_edge(unit.compute(hidden, self._batches[number]))
-                torch.autograd.backward([edge], tensors[1:])
-                self._pass_on_gradient(number, hidden)
-                del hidden, edge
+            with self._sharing_weights(unit, dtype):
+                for number, tensors in self._turns(self._block_inputs.pop(), self._gradients, for_good=True):
+                    self._prefetch_for_next_block(number)
+                    self._pass_on_gradient(number, graphs.pop(number).backward(*tensors))
 
         return backward
+
+    def _sharing_weights(self, unit: Unit, dtype: torch.dtype) -> AbstractContextManager[None]:
+        """One micro-batch would gain too little for the memory of a whole dequantised block."""
+        return holding_dequantized(unit, dtype) if len(self._batches) > 1 else nullcontext()
 
     def _loss(self, unit: Unit) -> Tensor:
         total = torch.zeros((), device=self._device)
@@ -110,7 +113,7 @@ class Sweep:
                 loss = unit.compute(hidden, self._batches[number])
                 loss.backward()
             total += loss
-            self._pass_on_gradient(number, hidden)
+            self._pass_on_gradient(number, hidden.grad)
             del hidden, loss
         return total
 
@@ -129,15 +132,44 @@ class _Link(torch.autograd.Function):
         return gradient, None
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+class _CheckpointedBlock:
+    """One micro-batch's graph through a block. It holds no tensor, not even its input, which backward is given."""
+
+    def __init__(self, unit: Unit, batch: MicroBatch) -> None:
+        self._unit, self._batch = unit, batch
+        self.hidden: Tensor | None = None
+        self.hidden_grad: Tensor | None = None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden
+        anchor = hidden.new_empty(0).requires_grad_()  # it also names the device whose dropout masks are drawn again
+        with torch.enable_grad():
+            output = checkpoint(self._compute, anchor, use_reentrant=False, determinism_check="none")
+        self.hidden, self._output_edge = None, get_gradient_edge(output)
+        return output.detach()
+
+    def backward(self, hidden: Tensor, output_grad: Tensor) -> Tensor:
+        self.hidden = hidden
+        torch.autograd.backward([self._output_edge], [output_grad])
+        hidden_grad, self.hidden, self.hidden_grad = self.hidden_grad, None, None
+        del self._output_edge  # the graph refers back to this object
+        assert hidden_grad is not None
+        return hidden_grad
+
+    def _compute(self, anchor: Tensor) -> Tensor:
+        return self._unit.compute(_BlockInput.apply(anchor, self), self._batch)
 
 
-@contextlib.contextmanager
-def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
-    """Draw the same dropout masks as forward did."""
-    generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    current = _random_state(device)
-    generator.set_rng_state(state)
-    yield
-    generator.set_rng_state(current)
+class _BlockInput(torch.autograd.Function):
+    """Takes the place of a leaf, which the graph would keep alive."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, block: _CheckpointedBlock) -> Tensor:
+        assert block.hidden is not None
+        ctx.block = block
+        return block.hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        ctx.block.hidden_grad = gradient
+        return None, None

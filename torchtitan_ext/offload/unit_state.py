@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.distributed.shard import Box, Shard
+from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.offload.host_memory import HostMemory
 from torchtitan_ext.offload.state_store import StateStore
 from torchtitan_ext.optim.adam import AdamStep
@@ -28,6 +29,9 @@ class UnitState:
 
     They are on the host unless the unit is `resident`. If FSDP holds its shards on the device all the same, those
     are `device_copy`, which follows `weights` after each change.
+
+    A resident fp32 gradient has no buffer of its own. It is backward's sum, and lives only until the update, so it
+    takes its memory as the activations give theirs up.
     """
 
     def __init__(
@@ -52,7 +56,8 @@ class UnitState:
         self.counted_numel = sum(p.padded_numel for p in self.trained if p.shard.is_first_replica)
 
         self.weights = zeros(self.numel, unit.placement.dtype, on_host=not resident)
-        self.gradient = zeros(self.numel, gradient_dtype, on_host=not resident)
+        self.gradient_is_sum = resident and gradient_dtype == torch.float32
+        self.gradient = zeros(0 if self.gradient_is_sum else self.numel, gradient_dtype, on_host=not resident)
         held_apart = not resident and not unit.placement.on_host
         self.device_copy = zeros(self.numel, unit.placement.dtype, on_host=False) if held_apart else None
         self.device_copy_is_stale = False
@@ -73,6 +78,18 @@ class UnitState:
         with self._store.window(stretch) as state:
             self._format.update(self.weights[stretch], self.gradient[stretch], state, step, stretch.start)
         self.device_copy_is_stale = True
+
+    def update_resident(self, step: AdamStep) -> None:
+        if self.numel and uses_twin("adam", self.weights.device):
+            with self._store.window(slice(0, self.numel)) as state:
+                self._format.update_with_twin(self.weights, self.gradient, state, step)
+        else:
+            for stretch in stretches(self.numel):
+                self.update(stretch, step)
+
+    def release_gradient(self) -> None:
+        if self.gradient_is_sum:
+            self.gradient = self.gradient.new_empty(0)
 
     def read(self, shard: Shard, field: Field, band: Box) -> Tensor:
         if not shard.trainable:

@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from torchtitan_ext.config.sections.training import OptimizerOptions
+from torchtitan_ext.kernels.adam import adam_compact, adam_exact
+from torchtitan_ext.kernels.host import as_arrays
 from torchtitan_ext.optim import kernels
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.state import Field
@@ -35,6 +37,9 @@ class Format(Protocol):
     def update(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int) -> None:
         """`start` is the stretch's offset in the whole array."""
 
+    def update_with_twin(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep) -> None:
+        """For the whole arrays on a device, in one kernel that needs no other memory."""
+
 
 class Float32:
     state_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float32)
@@ -47,7 +52,7 @@ class Float32:
 
     def update(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int) -> None:
         if weight.is_cpu:
-            kernels.update_float32(*_arrays(weight, gradient, *state), step.coefficients)
+            kernels.update_float32(*as_arrays(weight, gradient, *state), step.coefficients)
             return
         options = step.options
         steps_done = torch.full((), step.number - 1.0, device=weight.device)
@@ -57,9 +62,12 @@ class Float32:
             beta1=options.beta1, beta2=options.beta2, lr=step.lr, weight_decay=options.weight_decay, eps=options.eps,
         )  # fmt: skip
 
+    def update_with_twin(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep) -> None:
+        adam_exact(weight, gradient, None, state[0], state[1], list(map(float, step.coefficients)))
+
 
 class Split(Float32):
-    """The bf16 weight plus a signed remainder is exactly the fp32 master weight. For the host only."""
+    """The bf16 weight plus a signed remainder is exactly the fp32 master weight. On a device, it needs the twin."""
 
     state_dtypes = (torch.int16, torch.float32, torch.float32)
 
@@ -75,7 +83,10 @@ class Split(Float32):
             super().write(field, weight, state, values)
 
     def update(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int) -> None:
-        kernels.update_split(*_arrays(weight, gradient, *state), step.coefficients)
+        kernels.update_split(*as_arrays(weight, gradient, *state), step.coefficients)
+
+    def update_with_twin(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep) -> None:
+        adam_exact(weight, gradient, state[0], state[1], state[2], list(map(float, step.coefficients)))
 
 
 class Compact:
@@ -112,9 +123,13 @@ class Compact:
     def update(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int) -> None:
         if weight.is_cpu:
             unit, seed = np.float32(self._ratio_unit), np.uint32(_noise_seed(step, start))
-            kernels.update_compact(*_arrays(weight, gradient, *state), step.coefficients, unit, seed)
+            kernels.update_compact(*as_arrays(weight, gradient, *state), step.coefficients, unit, seed)
         else:
             self.update_with_torch(weight, gradient, state, step, start)
+
+    def update_with_twin(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep) -> None:
+        coefficients = list(map(float, step.coefficients))
+        adam_compact(weight, gradient, state[0], coefficients, self._ratio_unit, _noise_seed(step, 0))
 
     def update_with_torch(
         self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int
@@ -166,7 +181,3 @@ def _join(weight: Tensor, remainder: Tensor) -> Tensor:
 def _store_high_half(weight: Tensor, bits: Tensor) -> None:
     """Round to the nearest bf16, ties away from zero, so that the low 16 bits read as signed are what is left."""
     weight.view(torch.int16).copy_((bits + 0x8000) >> 16)
-
-
-def _arrays(*tensors: Tensor) -> list[np.ndarray]:
-    return [(tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy() for tensor in tensors]

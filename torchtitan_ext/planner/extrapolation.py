@@ -26,7 +26,14 @@ _UNREAD = ("metrics.", "profiling.", "lr_scheduler.", "comm.", "plan.", "offload
 Blocks = Sequence[int | None]  # for each traced block, the one that it stands for
 
 
-def rank_timeline(tracer: Tracer, work: Workload, pipeline_rank: int, on_gpu: bool, has_float8: bool) -> Timeline:
+def rank_timeline(
+    tracer: Tracer,
+    work: Workload,
+    pipeline_rank: int,
+    on_gpu: bool,
+    has_float8: bool,
+    failed_twins: frozenset[str] = frozenset(),
+) -> Timeline:
     geometry, layout, period = work.geometry, work.geometry.layout, work.recompute.every_nth
     together = min(work.together, _MICRO_BATCHES_TOGETHER)
     micro_batches = together * min(work.groups, _GROUPS)
@@ -42,6 +49,7 @@ def rank_timeline(tracer: Tracer, work: Workload, pipeline_rank: int, on_gpu: bo
             pipeline_rank * (layout.ranks // layout.pipeline),
             on_gpu,
             has_float8,
+            failed_twins,
         )
         return _renumbered(tracer.trace(job), [block for run in runs for block in run])
 

@@ -18,6 +18,7 @@ from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.plan import Plan, make_plan
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
+from torchtitan_ext.selfcheck.choice import twins_that_failed
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,8 @@ class BackgroundPlan:
     def _make(self) -> None:
         try:
             ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-            gpu = GPU(capacity_bytes(self._device) or 0, device_name(self._device), has_float8_matmul(self._device))
+            device = self._device
+            gpu = GPU(capacity_bytes(device) or 0, device_name(device), has_float8_matmul(device), twins_that_failed())
             machine = Machine(local_ranks, gpu, host.memory_limit_bytes(), ranks // local_ranks, is_this_one=True)
             self.plan = make_plan(self._tracer, Workload(self._config, model_to_plan(self._config), ranks), machine)
         except Exception:

@@ -42,9 +42,13 @@ _BEFORE_FLOAT8 = ("RTX 30", "RTX A", "A", "MI")
 _PROBE = """
 import json, sys, torch
 from torchtitan_ext.device import capacity_bytes, device_name, has_float8_matmul, select_device
-device = select_device(sys.argv[1], 0)
+from torchtitan_ext.kernels.twins import wanted_twins
+device, failed = select_device(sys.argv[1], 0), []
+if twins := wanted_twins("auto", device.type):
+    from torchtitan_ext.selfcheck.choice import Sizes, find_faults
+    failed = list(find_faults(twins, device, "bfloat16", Sizes()))
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()
-print(json.dumps([count, device_name(device), capacity_bytes(device), has_float8_matmul(device)]))
+print(json.dumps([count, device_name(device), capacity_bytes(device), has_float8_matmul(device), failed]))
 """
 
 
@@ -53,6 +57,7 @@ class GPU:
     memory_bytes: int
     name: str | None = None
     has_float8: bool = True
+    failed_twins: frozenset[str] = frozenset()  # known only of a GPU that is here
 
     @classmethod
     def named(cls, name: str) -> "GPU":
@@ -171,5 +176,5 @@ def _detect_gpus(device: str) -> tuple[int, GPU | None]:
         raise UserError(
             f"Cannot detect the GPUs: {cause} To plan for others, describe them with --gpu or --gpu-memory."
         )
-    count, name, memory_bytes, has_float8 = json.loads(probe.stdout.splitlines()[-1])
-    return count, GPU(memory_bytes, name, has_float8) if count else None
+    count, name, memory_bytes, has_float8, failed_twins = json.loads(probe.stdout.splitlines()[-1])
+    return count, GPU(memory_bytes, name, has_float8, frozenset(failed_twins)) if count else None

@@ -89,8 +89,9 @@ class Plan:
 def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
     gpu, checkpoint = machine.gpu, work.config.checkpoint
     pipeline_ranks = range(work.geometry.layout.pipeline)
+    has_float8, failed_twins = (gpu.has_float8, gpu.failed_twins) if gpu else (False, frozenset[str]())
     timelines = [
-        rank_timeline(tracer, work, rank, gpu is not None, bool(gpu and gpu.has_float8)) for rank in pipeline_ranks
+        rank_timeline(tracer, work, rank, gpu is not None, has_float8, failed_twins) for rank in pipeline_ranks
     ]
     stage_peak_bytes = [total(peak(timeline.device)[1]) for timeline in timelines]
     fullest = timelines[stage_peak_bytes.index(max(stage_peak_bytes))]
@@ -142,6 +143,10 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
     config = work.config
     if machine.gpu is None:
         yield "With no GPU, everything is in host memory. To plan for GPUs, add --gpu NAME or --gpu-memory SIZE."
+    if machine.gpu and machine.gpu.failed_twins and config.kernels.backend != "reference":
+        failed = ", ".join(sorted(machine.gpu.failed_twins))
+        outcome = "are planned as plain PyTorch" if config.kernels.backend == "auto" else "will stop the run"
+        yield f"The kernels for {failed} fail on this GPU, and {outcome}. `torchtitan-ext doctor` says why."
     if config["compile.enable"]:
         yield "The model is planned as eager. Compiled, it usually needs less memory and time."
     if config["model.converters"] and not config["quantize.linear.float8.emulate"]:

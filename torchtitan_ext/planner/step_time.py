@@ -5,14 +5,15 @@ It ranks settings and finds the bottleneck. No step on a GPU has calibrated it.
 
 from dataclasses import dataclass
 
+from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.planner.machine import Machine, Speeds
 from torchtitan_ext.planner.workload import Workload
 
-_BETWEEN_MATMULS = 1.3  # norms, activations, the loss and launches
+_BETWEEN_MATMULS, _BETWEEN_MATMULS_FUSED = 1.3, 1.15  # norms, activations, the loss and launches
 _IDLE_TOKENS = 128  # a matmul on few tokens is bound by reading its weight, as if it had this many more
 _FLOAT32_SLOWDOWN = 4
 _FLOAT8_SPEEDUP = 1.3
-_NF4_TOKENS = 1500  # dequantising a weight costs as much as multiplying this many tokens by it
+_NF4_TOKENS, _NF4_TOKENS_FUSED = 1500, 300  # dequantising a weight costs as much as multiplying so many tokens by it
 _UNHIDDEN = 0.1  # of the work that overlaps the slowest part
 
 
@@ -59,7 +60,10 @@ def _flops(work: Workload, machine: Machine) -> float:
     model, layout, training = work.model, work.geometry.layout, work.config.training
     tokens = work.micro_batch_tokens / work.geometry.pipeline_parts
     mlp_parameters = 3 * model.dim * model.ffn_dim
-    padding = _IDLE_TOKENS + (_NF4_TOKENS if work.lora.enable and work.lora.quantize_base == "nf4" else 0)
+    twins = set(wanted_twins(work.config.kernels.backend, "cuda")) - machine.gpu.failed_twins if machine.gpu else set()
+    padding: float = _IDLE_TOKENS
+    if work.lora.enable and work.lora.quantize_base == "nf4":
+        padding += (_NF4_TOKENS_FUSED if "nf4" in twins else _NF4_TOKENS) / work.together
 
     def matmul(parameters: float, at_once: float | None) -> float:
         return 2 * parameters * (1 + padding / min(tokens, at_once or tokens))
@@ -70,7 +74,8 @@ def _flops(work: Workload, machine: Machine) -> float:
         linear /= _FLOAT8_SPEEDUP
     attention = 2 * model.n_heads * model.head_dim * training.seq_len
     if work.parks_activations or work.recompute.mode != "none":
-        again = (linear + attention) / (1 if work.parks_activations else work.recompute.every_nth)
+        # Nothing reads the result of a block's last matmul, which is a third of the MLP.
+        again = (linear + attention - mlp / 3) / (1 if work.parks_activations else work.recompute.every_nth)
         again = mlp * 2 / 3 if work.recompute.per_op and not work.parks_activations else again
     else:
         again = 0
@@ -78,7 +83,8 @@ def _flops(work: Workload, machine: Machine) -> float:
     passes = 2 if work.lora.enable else 3
     output = passes * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
     per_token = model.n_layers * (passes * linear + 3.5 * attention + again) + output
-    slowdown = _BETWEEN_MATMULS * (_FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu else 1)
+    slowdown = _BETWEEN_MATMULS_FUSED if twins >= {"swiglu", "rope", "norm", "loss"} else _BETWEEN_MATMULS
+    slowdown *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu else 1
     return per_token * _rank_tokens(work) / (layout.tensor * layout.pipeline) * slowdown
 
 

@@ -23,6 +23,7 @@ class Job:
     rank: int
     on_gpu: bool
     has_float8: bool
+    failed_twins: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

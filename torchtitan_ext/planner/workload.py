@@ -119,11 +119,10 @@ class Workload:
     @property
     def floor(self) -> Held:
         """A lower bound on the peak, which has gathered weights and temporaries besides."""
-        activations = self.activations
-        if not (self.offload.enable or self.offload.uses_fast_engine):  # gradients appear as activations go
-            gradient_bytes = 4 * self.trained_parameters * self.share
-            activations = replace(activations, device=max(0, activations.device - gradient_bytes))
-        return self.state + activations
+        on_device = self.block.trained * self.resident_layers if self.offload.enable else self.trained_parameters
+        is_fp32 = self.offload.state == "exact" or self.backwards > 1
+        gradient_bytes = 4 * on_device * self.share * is_fp32  # these appear as the activations go
+        return self.state + replace(self.activations, device=max(0, self.activations.device - gradient_bytes))
 
     @cached_property
     def activations(self) -> Held:

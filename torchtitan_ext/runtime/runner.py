@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_ext.data.batch import Batch
+from torchtitan_ext.device import upload
 from torchtitan_ext.runtime.units import Direct, MicroBatch, Route, Stage
 
 
@@ -64,22 +65,12 @@ class Runner:
 
         def micro_batch(start: int) -> MicroBatch:
             rows = slice(start, start + self._micro_batch_size)
-            inputs, labels = self._upload(batch.inputs[rows]), self._upload(batch.labels[rows])
+            inputs, labels = upload(batch.inputs[rows], self._device), upload(batch.labels[rows], self._device)
             if batch.positions is None:
                 return MicroBatch(inputs, labels, None, None, rope, scale)
             positions = batch.positions[rows].clone()
-            return MicroBatch(inputs, labels, self._upload(positions), positions, rope, scale)
+            return MicroBatch(inputs, labels, upload(positions, self._device), positions, rope, scale)
 
         starts = range(0, sequences, self._micro_batch_size)
         for first in range(0, len(starts), together):
             yield [micro_batch(start) for start in starts[first : first + together]]
-
-    def _upload(self, tokens: Tensor) -> Tensor:
-        if self._device.type == "cpu":
-            return tokens
-        try:
-            return tokens.contiguous().pin_memory().to(self._device, non_blocking=True)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # no more memory can be pinned; a blocking copy only costs time
-            return tokens.to(self._device)

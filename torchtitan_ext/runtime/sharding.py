@@ -48,6 +48,7 @@ class ShardedUnit:
     placement: Placement
     group: FSDPGroup
     parameters: list[ShardedParameter]
+    gathers_as_stored: bool = False  # with no cast
 
     def sum_gradients_in_fp32(self) -> None:
         """For weights that one forward uses many times: autograd would add up their gradients in bf16."""
@@ -105,7 +106,11 @@ def shard_stage(
             group.before_gather(lambda: torch.get_device_module(world.device).current_stream().record_event())
         names = {parameter: name for name, parameter in model.named_parameters()}
         described = [_describe(parameter, names[parameter.sharded], world) for parameter in group.parameters]
-        return ShardedUnit(sharded, layer, placement, group, described)
+        casts = any(
+            managed.is_wrapped or not (as_stored or managed.sharded.dtype == compute_dtype)
+            for managed in group.parameters
+        )
+        return ShardedUnit(sharded, layer, placement, group, described, gathers_as_stored=not casts)
 
     # A tied matrix must be in one group, so both ends are left to the root, which stays gathered for the step.
     alone = blocks if model.args.tie_embeddings else units

@@ -6,8 +6,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel, parallelize_module
 
+from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.models.llama import Llama
+from torchtitan_ext.nn.fused_projection import Layer, fused_projection, gradient_sum_of
 from torchtitan_ext.nn.mixin import mix_in
+from torchtitan_ext.nn.norm import SequenceParallel
 
 
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, gather_logits: bool) -> None:
@@ -35,10 +38,12 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, gather_logits: bool) -
     else:
         embedding.weight = nn.Parameter(distribute_tensor(embedding.weight, mesh, [Shard(0)], src_data_rank=None))
 
-    for norm in model.modules():
-        if isinstance(norm, nn.RMSNorm):
-            mix_in(norm, SequenceParallel)
-            norm.weight = nn.Parameter(distribute_tensor(norm.weight, mesh, [Replicate()], src_data_rank=None))
+    for module in model.modules():
+        if isinstance(module, nn.RMSNorm):
+            mix_in(module, SequenceParallel)
+            module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Replicate()], src_data_rank=None))
+        elif type(module) is nn.Linear and isinstance(module.weight, DTensor) and module.bias is None:
+            mix_in(module, LocalProjection)
 
 
 class VocabParallel(nn.Module):
@@ -55,11 +60,16 @@ class VocabParallel(nn.Module):
         return summed.to_local().clone()  # FSDP hooks a module's output, which should not be a view
 
 
-class SequenceParallel(nn.Module):
-    """Mixin for an RMSNorm. It states that the weight's gradient is a partial sum, rather than have it inferred."""
+class LocalProjection(nn.Module):
+    """Mixin for a split linear layer. It multiplies this rank's part itself, so that the gradient goes into its sum."""
 
     weight: DTensor
-    eps: float
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weight.to_local(grad_placements=[Partial()]), self.eps)
+    def forward(self, x: DTensor) -> DTensor:
+        weight_sum = gradient_sum_of(self.weight)
+        if weight_sum is None or not (uses_twin("projection", x.device) and x.requires_grad):
+            return super().forward(x)
+        splits_outputs = self.weight.placements[0].is_shard(0)
+        local_x = x.to_local(grad_placements=[Partial()] if splits_outputs else None)
+        (out,) = fused_projection(local_x, [Layer(self.weight.to_local().detach(), weight_sum=weight_sum)])
+        return DTensor.from_local(out, x.device_mesh, [Shard(out.ndim - 1) if splits_outputs else Partial()])

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan_ext.models.llama import Llama
+from torchtitan_ext.nn.norm import normalize
+from torchtitan_ext.nn.projection import project
 
 CrossEntropy = Callable[[Tensor, Tensor, Tensor, dist.ProcessGroup | None], tuple[Tensor, Tensor]]
 
@@ -112,7 +114,7 @@ class LossUnit(Unit):
         return loss if gradient is None else _KnownGradient.apply(hidden, loss, gradient.view_as(hidden))
 
     def _run_chunk(self, chunk: Tensor, labels: Tensor, scale: Tensor) -> Tensor:
-        logits = self.output(self.norm(chunk))
+        (logits,) = project(normalize(chunk, self.norm), self.output)
         loss, logits_gradient = self.cross_entropy(logits.detach(), labels, scale, self.vocabulary_group)
         if logits.requires_grad:
             logits.backward(logits_gradient)

@@ -62,6 +62,13 @@ const bool registered = [] {
 
 }  // namespace
 
+// For an operator that would otherwise run its composite form. It need not be defined yet.
+void run_with_cpu_kernel(const std::string& name) {
+  auto* library = new torch::Library(torch::Library::IMPL, name.substr(0, name.find("::")),
+                                     c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);  // kept for good
+  library->impl(name.c_str(), cpu_kernel());
+}
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(cpu_kernel()); }
 
 // Torch resolves a lazy conjugate or negation by copying, so the copy must see it unresolved, or it would recurse.

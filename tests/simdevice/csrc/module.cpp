@@ -6,6 +6,9 @@
 #include "random.h"
 
 namespace sim {
+
+void run_with_cpu_kernel(const std::string& name);  // in device.cpp
+
 namespace {
 
 // Python objects are built outside the lock, since building one may run the garbage collector.
@@ -71,6 +74,7 @@ PYBIND11_MODULE(simdevice_native, module) {
   module.def("set_pinned_limit", set_limit<&Ledger::pinned>);
   module.def("set_logging", set_logging);
   module.def("mark", mark);
+  module.def("run_with_cpu_kernel", run_with_cpu_kernel);
   module.def("default_generator", [](int index) { return default_generator(index); });
   module.def("collective_backend", collective_backend);
 }

@@ -72,6 +72,17 @@ class TrainingOptions(Options):
         return count
 
 
+class KernelOptions(Options):
+    """The code between the matmuls."""
+
+    backend: Literal["auto", "reference", "triton"] = option(
+        "kernels.backend",
+        "auto",
+        "`auto` takes the fused kernels on a GPU, and plain PyTorch for any that fails its check at the start. "
+        "`triton` stops instead, and `reference` is all plain PyTorch.",
+    )
+
+
 class OptimizerOptions(Options):
     """The optimizer."""
 

@@ -18,7 +18,10 @@ from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.kernels.operators import BODIES
+from torchtitan_ext.kernels.twins import using_twins, wanted_twins
 from torchtitan_ext.nn import attention
+from torchtitan_ext.nn.fused_projection import linear_with_adapter
 from torchtitan_ext.offload import engine as fast_engine
 from torchtitan_ext.offload.unit_state import UnitState
 from torchtitan_ext.optim.state import FIELDS
@@ -32,11 +35,12 @@ from torchtitan_ext.runtime.units import EmbeddingUnit, LossUnit, Unit
 class Rehearsal:
     """There can be one in a process, and no other use of torch."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracing: type[internals.Tracing] = internals.Tracing) -> None:
         self._kernels = internals.install_device()
         internals.tell_meshes_apart()
         packed = (attention.packed_attention, attention._packed_attention_backward)
-        self._tracing = internals.Tracing(dict(map(internals.body_of, packed)))
+        opened = dict(map(internals.body_of, packed)) | {linear_with_adapter: BODIES[linear_with_adapter]}
+        self._tracing = tracing(opened)
         self._world: World | None = None
         torch.autograd.set_multithreading_enabled(False)
         gc.disable()  # as in training, where a cycle holds its tensors until the next collection
@@ -45,7 +49,13 @@ class Rehearsal:
         values = {key: value for key, value in json.loads(job.settings).items() if value is not None}
         config, world = config_from_values(values, BUILT_IN), self._join(job)
         ledger = self._tracing.ledger = Ledger()
-        with _standing_in(job, ledger), self._tracing, build(config, job.model, job.geometry, world) as built:
+        twins = [t for t in wanted_twins(config.kernels.backend, world.device.type) if t not in job.failed_twins]
+        with (
+            _standing_in(job, ledger),
+            using_twins(twins, world.device),
+            self._tracing,
+            build(config, job.model, job.geometry, world) as built,
+        ):
             _label_state(built, ledger)
             _touch_largest_band(built, write=True)
             with _marking_units(ledger):

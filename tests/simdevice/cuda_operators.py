@@ -1,0 +1,183 @@
+"""The simulated device's kernels for the operators that only a GPU has: torch's, and the product's Triton ones.
+
+Like every kernel of this device they are given host views, and only their results take device memory. Triton's
+interpreter is too slow for every test, so unless TRITON_INTERPRET=1, plain formulas stand in for the Triton kernels.
+"""
+
+import functools
+import os
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tests.simdevice.build import load
+
+aten = torch.ops.aten
+_libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "torchtitan_ext")}
+
+
+def _cuda_only(name):
+    return lambda kernel: _libraries["aten"].impl(name, kernel, "CPU")
+
+
+def _multiply_add(total, a, b, out_dtype, *, beta=1, alpha=1, out):
+    assert total.dtype == out.dtype == out_dtype == torch.float32 and a.dtype == b.dtype == torch.bfloat16
+    product = alpha * (a.float() @ b.float())
+    return out.copy_(product + beta * total if beta else product)
+
+
+_cuda_only("addmm.dtype_out")(_multiply_add)
+_cuda_only("baddbmm.dtype_out")(_multiply_add)
+
+
+def _examples(q, starts, key_starts, longest, longest_key):
+    """With the demands of CUDA's flash attention."""
+    assert q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0 and starts.dtype == torch.int32
+    assert torch.equal(starts, key_starts) and starts[0] == 0 and starts[-1] == len(q)
+    assert starts.diff().max() <= min(longest, longest_key)
+    return [slice(start, stop) for start, stop in pairwise(starts.tolist())]
+
+
+def _as_batch(example, *tensors):
+    return [x[example].transpose(0, 1).unsqueeze(0) for x in tensors]
+
+
+def _joined(examples):
+    return torch.cat([x[0].transpose(0, 1) for x in examples]).contiguous()
+
+
+@_cuda_only("_flash_attention_forward")
+def _flash_forward(q, k, v, starts, key_starts, longest, longest_key, dropout_p, is_causal, return_debug_mask):
+    results = [
+        aten._scaled_dot_product_flash_attention_for_cpu(*_as_batch(example, q, k, v), dropout_p, is_causal)
+        for example in _examples(q, starts, key_starts, longest, longest_key)
+    ]
+    out, logsumexp = map(_joined, zip(*results, strict=True))
+    return out, logsumexp.T.contiguous(), torch.empty(2, dtype=torch.uint64), torch.empty(0), torch.empty(0)
+
+
+@_cuda_only("_flash_attention_backward")
+def _flash_backward(grad, q, k, v, out, logsumexp, starts, key_starts, longest, longest_key, dropout_p, is_causal, *_):
+    gradients = [
+        aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_as_batch(example, grad, q, k, v, out, logsumexp.T.contiguous()), dropout_p, is_causal
+        )
+        for example in _examples(q, starts, key_starts, longest, longest_key)
+    ]
+    return tuple(map(_joined, zip(*gradients, strict=True)))
+
+
+FORMULAS = {}  # a test may plant a wrong one
+
+
+def _stands_in(formula):
+    name = formula.__name__
+    FORMULAS[name] = formula
+
+    def kernel(*arguments):
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            return FORMULAS[name](*arguments)
+        from torchtitan_ext.kernels.operators import BODIES
+
+        return BODIES[getattr(torch.ops.torchtitan_ext, name).default](*arguments)
+
+    _libraries["torchtitan_ext"].impl(name, kernel, "CPU")
+    load().run_with_cpu_kernel(f"torchtitan_ext::{name}")
+    return formula
+
+
+def _like(original, values):
+    return values.to(original.dtype).contiguous()
+
+
+@_stands_in
+def swiglu(gate, up):
+    return _like(gate, F.silu(gate.float()) * up)
+
+
+@_stands_in
+def swiglu_backward(grad, gate, up):
+    return _like(gate, aten.silu_backward(grad.float() * up, gate.float())), _like(up, F.silu(gate.float()) * grad)
+
+
+@_stands_in
+def rotate(x, rope, backwards):
+    (a, b), (cos, sin) = x.float().unflatten(-1, (-1, 2)).unbind(-1), rope.unsqueeze(-3).unbind(-1)
+    sin = -sin if backwards else sin
+    return _like(x, torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2))
+
+
+def _inverse_rms(x, eps):
+    return (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+@_stands_in
+def rms_norm(x, weight, eps):
+    return _like(x, x * _inverse_rms(x, eps) * weight)
+
+
+@_stands_in
+def add_rms_norm(x, branch, weight, eps):
+    total = _like(x, x + branch)
+    return total, rms_norm(total, weight, eps)
+
+
+@_stands_in
+def rms_norm_backward(grad, residual_grad, x, weight, eps, trains_weight):
+    from torchtitan_ext.kernels.norm import ROWS_PER_PARTIAL_SUM
+
+    inverse_rms = _inverse_rms(x, eps)
+    unit, unit_grad = x * inverse_rms, grad.float() * weight
+    x_grad = inverse_rms * (unit_grad - unit * (unit_grad * unit).mean(-1, keepdim=True))
+    rows = (grad * unit).flatten(0, -2)[: None if trains_weight else 0]
+    rows = F.pad(rows, (0, 0, 0, -len(rows) % ROWS_PER_PARTIAL_SUM))
+    partial_sums = rows.view(-1, ROWS_PER_PARTIAL_SUM, x.shape[-1]).sum(1)
+    return _like(x, x_grad if residual_grad is None else x_grad + residual_grad), partial_sums
+
+
+def _one_hot(logits, labels, first_id):
+    return torch.arange(logits.shape[1]) == labels.unsqueeze(1) - first_id
+
+
+@_stands_in
+def logit_statistics(logits, labels, first_id):
+    return logits.float().logsumexp(1), (logits * _one_hot(logits, labels, first_id)).sum(1, dtype=torch.float32)
+
+
+@_stands_in
+def logits_to_gradient(logits, labels, first_id, log_normalizer, scale):
+    gradient = (logits - log_normalizer.unsqueeze(1)).exp() - _one_hot(logits, labels, first_id).float()
+    logits.copy_(gradient * scale * (labels >= 0).unsqueeze(1))
+
+
+@_stands_in
+def dequantize_nf4(codes, scales, level_pairs, columns, dtype):
+    blocks = level_pairs[codes.int()].view(*scales.shape, -1) * scales.unsqueeze(-1)
+    return blocks.flatten(1)[:, :columns].to(dtype).contiguous()
+
+
+@functools.cache
+def _host_kernels():
+    from torchtitan_ext.kernels.host import as_arrays
+    from torchtitan_ext.optim import kernels
+    from torchtitan_ext.optim.adam import Coefficients
+
+    return kernels, as_arrays, lambda numbers: Coefficients(*map(np.float32, numbers))
+
+
+@_stands_in
+def adam_exact(weights, gradients, remainders, ms, vs, coefficients):
+    kernels, as_arrays, as_coefficients = _host_kernels()
+    if remainders is None:
+        kernels.update_float32(*as_arrays(weights, gradients, ms, vs), as_coefficients(coefficients))
+    else:
+        kernels.update_split(*as_arrays(weights, gradients, remainders, ms, vs), as_coefficients(coefficients))
+
+
+@_stands_in
+def adam_compact(weights, gradients, words, coefficients, ratio_unit, seed):
+    kernels, as_arrays, as_coefficients = _host_kernels()
+    arrays = as_arrays(weights, gradients, words)
+    kernels.update_compact(*arrays, as_coefficients(coefficients), np.float32(ratio_unit), np.uint32(seed))

@@ -1,0 +1,1 @@
+"""Fast twins of the plain PyTorch operations in `nn/` and `optim/`, which are their specification."""

@@ -1,0 +1,11 @@
+"""NF4 codes to a weight in the compute dtype, in one pass."""
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.kernels.operators import triton_operator
+
+
+@triton_operator()
+def dequantize_nf4(codes: Tensor, scales: Tensor, level_pairs: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(len(codes), columns, dtype=dtype)

@@ -1,0 +1,60 @@
+"""Registers functions as torch operators.
+
+An operator is one opaque step to torch.compile, selective checkpointing and the planner, which learn the shapes of its
+results from its *fake* form. `torch.library.custom_op` does the same at several times the cost of each call.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_library = torch.library.Library("torchtitan_ext", "FRAGMENT")
+
+BODIES: dict[Any, Callable[..., Any]] = {}  # what each operator runs
+
+
+def operator(fake: Callable[..., Any], mutates: Collection[str] = ()) -> Callable[[F], F]:
+    """Decorates the operator's body. It has no gradient: call it inside an autograd function."""
+
+    def register(body: F) -> F:
+        name = body.__name__.lstrip("_")
+        _library.define(name + torch.library.infer_schema(body, mutates_args=mutates))
+        _library.impl(name, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchtitan_ext::{name}", fake, lib=_library)
+        overload = getattr(torch.ops.torchtitan_ext, name).default
+        BODIES[overload] = body
+        return cast(F, overload)
+
+    return register
+
+
+def triton_operator(mutates: Collection[str] = ()) -> Callable[[F], F]:
+    """Decorates a function that only allocates the results, and so is the fake form too.
+
+    The function of the same name, in the module of the same name in `kernels.triton`, fills them. It is given the
+    arguments, made contiguous, and then the results. What is mutated must be contiguous already.
+    """
+
+    def register(allocate: F) -> F:
+        module = f"{__package__}.triton.{allocate.__module__.rpartition('.')[2]}"
+
+        @functools.cache
+        def launcher() -> Callable[..., None]:  # at the first call, since Triton need not be installed
+            return getattr(importlib.import_module(module), allocate.__name__.lstrip("_"))
+
+        @functools.wraps(allocate)
+        def body(*arguments: Any) -> Any:
+            results = allocate(*arguments)
+            outputs = (results,) if isinstance(results, Tensor) else results or ()
+            launcher()(*(a.contiguous() if isinstance(a, Tensor) else a for a in arguments), *outputs)
+            return results
+
+        return operator(allocate, mutates)(cast(F, body))
+
+    return register

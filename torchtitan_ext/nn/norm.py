@@ -1,0 +1,46 @@
+"""RMSNorm, and the residual stream that feeds it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial
+
+from torchtitan_ext.kernels.norm import AddRMSNorm, RMSNorm
+from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.nn.mixin import is_unaltered, mixed
+
+
+class SequenceParallel(nn.Module):
+    """Mixin for an RMSNorm. It states that the weight's gradient is a partial sum, rather than have it inferred."""
+
+    weight: DTensor
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], _local_weight(self), self.eps)
+
+
+_FUSED_TYPES = (nn.RMSNorm, mixed(SequenceParallel, nn.RMSNorm))
+
+
+def _local_weight(norm: nn.RMSNorm | SequenceParallel) -> Tensor:
+    return norm.weight.to_local(grad_placements=[Partial()]) if isinstance(norm, SequenceParallel) else norm.weight
+
+
+def _can_fuse(x: Tensor, norm: nn.RMSNorm) -> bool:
+    if not (uses_twin("norm", x.device) and is_unaltered(norm, _FUSED_TYPES)):
+        return False
+    return norm.weight is not None and norm.eps is not None
+
+
+def normalize(x: Tensor, norm: nn.RMSNorm) -> Tensor:
+    return RMSNorm.apply(_local_weight(norm), x, norm.eps) if _can_fuse(x, norm) else norm(x)
+
+
+def add_and_normalize(x: Tensor, branch: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+    """The residual stream `x` with `branch` added, and the norm of that."""
+    # A compiled graph cannot hand back its input, as the fused form does where there is no branch.
+    if _can_fuse(x, norm) and not (branch is None and torch.compiler.is_compiling()):
+        return AddRMSNorm.apply(_local_weight(norm), x, branch, norm.eps)
+    total = x if branch is None else x + branch
+    return total, normalize(total, norm)
