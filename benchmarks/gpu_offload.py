@@ -15,18 +15,15 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from harness import Measurement, in_new_process, time_steps, trainer_for
+from gpu_peers import transformers_with_peft
+from harness import TIMED_STEPS, Measurement, in_new_process, time_steps, trainer_for
 from rich.console import Console
 from rich.table import Table
 
-from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.config.sizes import GIB
 from torchtitan_ext.device import capacity_bytes, device_name, select_device
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.extensions import BUILT_IN
-from torchtitan_ext.models.source import architecture
 
-TIMED_STEPS = 2
 COMMON = {"training.local_batch_size": 1, "training.seq_len": 8192, "activation_checkpoint.mode": "full"}
 TINY = {"model.dim": 32, "model.n_layers": 3, "model.n_heads": 2, "model.n_kv_heads": 1, "model.ffn_dim": 64}
 TINY |= {"model.vocab_size": 320, "training.seq_len": 16}
@@ -44,40 +41,6 @@ def ours(values: dict[str, Any], cap_bytes: int | None = None) -> Measurement:
 
 def ours_in_24_gib(values: dict[str, Any]) -> Measurement:
     return ours(values, cap_bytes=23 * GIB)  # the CUDA context takes the rest
-
-
-def transformers_with_peft(values: dict[str, Any]) -> Measurement:
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    config, device = config_from_values(values, BUILT_IN), select_device("auto", 0)
-    args = architecture(config.model, config.checkpoint)
-    sizes = LlamaConfig(
-        hidden_size=args.dim,
-        intermediate_size=args.ffn_dim,
-        num_hidden_layers=args.n_layers,
-        num_attention_heads=args.n_heads,
-        num_key_value_heads=args.n_kv_heads,
-        vocab_size=args.vocab_size,
-        tie_word_embeddings=args.tie_embeddings,
-        max_position_embeddings=args.max_seq_len,
-        use_cache=False,
-    )
-    with device:
-        model = AutoModelForCausalLM.from_config(sizes, dtype=torch.bfloat16)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model = get_peft_model(model, LoraConfig(r=config["lora.rank"], target_modules="all-linear")).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, fused=True)
-    tokens = torch.randint(args.vocab_size, (1, config.training.seq_len)).to(device)
-
-    def step() -> None:
-        model(tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return time_steps(step, TIMED_STEPS, device)
 
 
 def arms() -> list[tuple[str, str, int, Callable[..., Measurement], dict[str, Any]]]:

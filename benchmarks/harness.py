@@ -1,6 +1,7 @@
 """What the benchmarks that train have in common: one rank, in a process of its own so that peaks do not mix."""
 
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from torchtitan_ext.config.load import config_from_values
@@ -20,12 +22,21 @@ from torchtitan_ext.trainer import Trainer
 
 T = TypeVar("T")
 
+TIMED_STEPS = 2
 
-def in_new_process(function: Callable[..., T], *args: Any) -> T:
+
+def in_new_process(function: Callable[..., T], *args: Any, timeout_seconds: float | None = None) -> T:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torchtitan_ext.trainer", "torch._dynamo"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *args).result()
+    # What a library prints goes to standard error, away from the results.
+    with ProcessPoolExecutor(1, context, initializer=os.dup2, initargs=(2, 1)) as pool:
+        worker = psutil.Process(pool.submit(os.getpid).result())
+        try:
+            return pool.submit(function, *args).result(timeout_seconds)
+        except TimeoutError:
+            for process in (*worker.children(recursive=True), worker):
+                process.kill()
+            raise TimeoutError(f"stopped after {timeout_seconds:.0f} s") from None
 
 
 @contextmanager
