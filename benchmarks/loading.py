@@ -2,7 +2,7 @@
 
     python benchmarks/loading.py [MODEL] [--layers N] [--json]
 
-MODEL is a folder of safetensors files. Without one, a few blocks of Llama 3 8B's sizes are written to a temporary
+MODEL is a folder of safetensors files. Without one, N blocks of Llama 3 70B's sizes are written to a temporary
 folder. The files are read once first, so both sides find them in the page cache if they fit.
 """
 
@@ -19,13 +19,14 @@ import torch
 from harness import in_new_process, trainer_for
 from safetensors.torch import save_file
 
+from torchtitan_ext.data.vocabularies import byte_pipeline
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.hf_layout import hf_name
 from torchtitan_ext.models.source import starting_weights
 from torchtitan_ext.nn import nf4
 
-LLAMA_8B_BLOCKS = ModelArgs(4096, 1, 32, 8, 128, 14336, vocab_size=512)
+LLAMA_70B_BLOCKS = ModelArgs(8192, 1, 64, 8, 128, 28672, vocab_size=512)
 TINY_BLOCKS = ModelArgs(64, 1, 4, 2, 16, 128, vocab_size=512)
 LORA = {"lora.enable": True, "training.enable_cpu_offload": True, "training.seq_len": 16, "job.device": "cpu"}
 
@@ -52,6 +53,7 @@ def write_model(folder: Path, args: ModelArgs) -> None:
         "vocab_size": args.vocab_size,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    byte_pipeline().save(str(folder / "tokenizer.json"))
 
 
 def read_plainly(files: list[Path]) -> None:
@@ -83,11 +85,11 @@ def quantizing_ns_per_parameter(args: ModelArgs) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", type=Path)
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--tiny", action="store_true", help="only shows that it runs")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    sizes = replace(TINY_BLOCKS if args.tiny else LLAMA_8B_BLOCKS, n_layers=args.layers)
+    sizes = replace(TINY_BLOCKS if args.tiny else LLAMA_70B_BLOCKS, n_layers=args.layers)
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.model or Path(scratch)
         if args.model is None:

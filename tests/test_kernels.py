@@ -25,7 +25,7 @@ from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_en
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Split
 from torchtitan_ext.selfcheck import comparison
-from torchtitan_ext.selfcheck.cases import COARSE_RESULT, Draw, Sizes
+from torchtitan_ext.selfcheck.cases import CASES, COARSE_RESULT, Draw, Sizes
 
 pytest.importorskip("triton")
 
@@ -72,10 +72,13 @@ def _errors(device, twin):
 
 @pytest.mark.parametrize("twin", TWINS)
 def test_a_twin_matches_its_reference_forward_and_backward(twin, accelerator):
-    for (dtype, layout), errors in in_triton(_errors, twin, device=accelerator()).items():
+    measured = in_triton(_errors, twin, device=accelerator())
+    for (dtype, layout), errors in measured.items():
         for name, error in errors.items():
+            # The values are the same in each layout, but for strided ones torch's attention would compute in fp32.
+            of_reference = measured[dtype, "Draw"][name].reference
+            bound = 1e-5 if dtype == torch.float32 else max(1.1 * of_reference, 1e-5)
             if name != COARSE_RESULT:  # compared bit by bit below
-                bound = 1e-5 if dtype == torch.float32 else max(1.1 * error.reference, 1e-5)
                 assert error.twin <= bound, (name, dtype, layout, error)
 
 
@@ -244,9 +247,9 @@ def _mismatched_fakes(device):
                     mismatched.append(operator.name())
             return results
 
-    with Comparing():
-        for twin in TWINS:
-            comparison.measure_errors(twin, device, torch.bfloat16, Sizes(vocab_size=99))
+    with Comparing(), using_twins(TWINS, device):
+        for case in CASES.values():
+            case(Draw(device, torch.bfloat16), Sizes(vocab_size=99))
     return mismatched + [operator.name() for operator in BODIES.keys() - seen]
 
 

@@ -61,8 +61,10 @@ def test_options_that_change_the_maths_do_so_alike_on_triton(more, accelerator):
     pytest.importorskip("triton")
     values = SMALL | more | {"training.local_batch_size": 6}
     on_twins, on_references = train_each([values | TRITON, values | REFERENCE], 1, accelerator())
-    assert relative_error(on_twins.losses, on_references.losses) < (2e-2 if more is FLOAT8 else 1e-3)
-    assert on_twins.losses[-1] < 0.95 * on_twins.losses[0]
+    exact = reference(SMALL)
+    for part in ("gradients", "weights"):
+        errors = [relative_error(getattr(run, part), getattr(exact, part)) for run in (on_twins, on_references)]
+        assert errors[0] <= 1.1 * errors[1] and errors[0] != errors[1], part
 
 
 def _kernels_of_a_step(runs):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -14,10 +15,11 @@ from tests.training import FP32, REFERENCE, TRITON, reference, relative_error, t
 from torchtitan_ext.device import select_device
 from torchtitan_ext.doctor import checks
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.kernels.twins import TWINS, uses_twin
+from torchtitan_ext.kernels.twins import TWINS, uses_twin, using_twins
 from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.plan import make_plan
 from torchtitan_ext.run import open_run
+from torchtitan_ext.selfcheck import comparison
 from torchtitan_ext.selfcheck.cases import Sizes
 from torchtitan_ext.selfcheck.choice import find_faults
 
@@ -96,9 +98,14 @@ def _faults_with_each_kernel_spoilt():
                 (args if results is None else tree_leaves(results))[0].mul_(1.03)
             return results
 
+    @contextmanager
+    def using_spoilt_twins(twins, device):
+        with using_twins(twins, device), Spoiling() if twins else nullcontext():
+            yield
+
     device, found = select_device("auto", 0), {}
     for spoilt in (None, *BODIES):
-        with Spoiling():
+        with patch.object(comparison, "using_twins", using_spoilt_twins):
             found[spoilt and spoilt.name()] = list(find_faults(list(TWINS), device, "bfloat16", Sizes(vocab_size=99)))
     return found
 

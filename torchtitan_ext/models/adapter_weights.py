@@ -57,7 +57,7 @@ class AdaptedWeights:
             return scales
         # While the threads quantise one band, this one reads the next.
         with ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="quantize") as pool:
-            bands = rows.bands(max(box.numel // 2, 1 << 18))
+            bands = rows.bands(max(box.numel, 1 << 18))
             pending = [pool.submit(nf4.quantize, self._base.read(name, band)) for band in bands]
         codes, scales = (torch.cat(parts) for parts in zip(*(band.result() for band in pending), strict=True))
         self._scales[box.offsets[0]] = scales

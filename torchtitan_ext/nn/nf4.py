@@ -2,14 +2,13 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan_ext.kernels.nf4 import dequantize_nf4
+from torchtitan_ext.kernels.nf4 import BLOCK_SIZE, dequantize_nf4
 from torchtitan_ext.kernels.twins import uses_twin
-
-BLOCK_SIZE = 64
 
 # Quantiles of a normal distribution, scaled to [-1, 1] (Dettmers et al. 2023, appendix E).
 LEVELS = (
@@ -18,6 +17,7 @@ LEVELS = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+_MIDPOINTS = tuple((np.array(LEVELS[1:], np.float32) + np.array(LEVELS[:-1], np.float32)) / 2)
 
 
 def blocks_per_row(columns: int) -> int:
@@ -38,20 +38,16 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
         return quantize_with_torch(weight)
     from torchtitan_ext.kernels.nf4_host import quantize_on_host  # Numba takes a while to load
 
-    return quantize_on_host(weight, _midpoints("cpu"), BLOCK_SIZE)
+    return quantize_on_host(weight, _MIDPOINTS)
 
 
 def quantize_with_torch(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The specification. Saved adapters were trained on these very codes, so not one bit of them may change."""
     scales = scales_of(weight)
     normalized = (_blocks(weight) / scales.clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(-1)).flatten(1)
-    codes = torch.bucketize(normalized, _midpoints(weight.device), out_int32=True).to(torch.uint8)
+    midpoints = torch.tensor(_MIDPOINTS, device=weight.device)
+    codes = torch.bucketize(normalized, midpoints, out_int32=True).to(torch.uint8)
     return codes[:, 0::2] << 4 | codes[:, 1::2], scales
-
-
-def _midpoints(device: torch.device | str) -> Tensor:
-    levels = torch.tensor(LEVELS, device=device)
-    return (levels[1:] + levels[:-1]) / 2
 
 
 def level_pairs(device: torch.device | str) -> Tensor:
