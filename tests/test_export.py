@@ -185,12 +185,13 @@ print(peak_resident_bytes() - before)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resets the peak through /proc")
 @pytest.mark.parametrize("is_lora", [False, True], ids=["full", "qlora"])
-def test_export_holds_a_few_tensors(base, lora, tmp_path, is_lora):
+def test_export_holds_a_few_tensors(base, tmp_path, is_lora):
     args = replace(FLAVORS["llama3"]["debugmodel"], dim=1024, head_dim=64, ffn_dim=4096, n_layers=4)
     largest_bytes = 4 * args.dim * args.ffn_dim
     config = {"lora.quantize_base": "nf4"} if is_lora else {}
     run = save_run(tmp_path / "run", base, lora=is_lora, args=args, weights="random", config=config, noise=0)
-    command = [sys.executable, "-c", MEASURE, lora.step_folder, run.step_folder, tmp_path]
+    small = save_run(tmp_path / "small", base, lora=is_lora, weights="random", config=config)  # loads the same code
+    command = [sys.executable, "-c", MEASURE, small.step_folder, run.step_folder, tmp_path]
     peak_bytes = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     assert (tmp_path / "measured" / "model.safetensors").stat().st_size > 16 * largest_bytes
     assert peak_bytes < 4 * largest_bytes

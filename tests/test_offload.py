@@ -367,4 +367,4 @@ def _graphs_by_step(values):
 def test_blocks_share_their_graphs_and_nothing_recompiles(micro_batches, accelerator):
     values = WIDE | accumulating(micro_batches) | OFFLOAD | {"compile.enable": True, "model.n_layers": 10}
     (graphs,) = on_ranks(1, _graphs_by_step, values, device=accelerator())
-    assert graphs == [1 + micro_batches] * 4  # the loss and the block; with two, the block without autograd too
+    assert graphs == [1] * 4  # the block; the loss is a kernel already

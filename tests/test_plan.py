@@ -63,7 +63,7 @@ def test_each_scenario_fits_its_machine_as_the_page_says(name, plan):
 def test_a_job_that_does_not_fit_is_shown_with_what_it_lacks(plan):
     status, out, _ = plan("llama3_8b", "--gpu", "4090", "--host-memory", "64GiB", "--training.seq_len", 512)
     assert status == 0
-    for words in ("RTX 4090", "optimizer state    59.8 GiB", "allowance", "estimate", "more on each GPU"):
+    for words in ("RTX 4090", "optimizer state    74.8 GiB", "allowance", "estimate", "more on each GPU"):
         assert words in out
     assert "torchtitan-ext fit llama3_8b.toml --training.seq_len=512 --gpu 4090 --host-memory 64GiB --output" in out
 

@@ -1,6 +1,8 @@
 """When Python's garbage collector may run."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,3 +22,5 @@ def lasting_imports() -> Iterator[None]:
     with paused_gc():
         yield
         gc.freeze()
+    if "triton" in sys.modules:  # at exit, it prints a list of its objects that were not collected
+        atexit.register(gc.unfreeze)

@@ -43,7 +43,8 @@ def _describe(layer: Any, dtype: torch.dtype) -> Layer:
     if not isinstance(layer, NF4Linear):
         described = Layer(layer.weight, weight_sum=gradient_sum_of(layer.weight))
     elif layer.dequantized is None:
-        described = Layer(layer.weight_codes.view(torch.uint8), layer.weight_scales, layer.level_pairs)
+        # The layers share their levels, and torch.compile refuses a function that is given one tensor twice.
+        described = Layer(layer.weight_codes.view(torch.uint8), layer.weight_scales, layer.level_pairs.detach())
     else:
         described = Layer(layer.dequantized)
     if not isinstance(layer, LowRank):

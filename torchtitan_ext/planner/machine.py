@@ -40,7 +40,7 @@ _BEFORE_FLOAT8 = ("RTX 30", "RTX A", "A", "MI")
 
 # It has a process of its own, so that the launcher loads neither torch nor CUDA.
 _PROBE = """
-import json, sys, torch
+import json, os, sys, torch
 from torchtitan_ext.device import capacity_bytes, device_name, has_float8_matmul, select_device
 from torchtitan_ext.kernels.twins import wanted_twins
 device, failed = select_device(sys.argv[1], 0), []
@@ -48,7 +48,8 @@ if twins := wanted_twins("auto", device.type):
     from torchtitan_ext.selfcheck.choice import Sizes, find_faults
     failed = list(find_faults(twins, device, "bfloat16", Sizes()))
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()
-print(json.dumps([count, device_name(device), capacity_bytes(device), has_float8_matmul(device), failed]))
+print(json.dumps([count, device_name(device), capacity_bytes(device), has_float8_matmul(device), failed]), flush=True)
+os._exit(0)  # autograd's thread may still be letting go of its tensors, and would abort a shutdown
 """
 
 
