@@ -10,6 +10,7 @@ set -euo pipefail
 
 repository=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")" && pwd)
 source "$repository/scripts/environment.sh"
+[[ ! " $* " =~ \ --job\.device[=\ ]cpu\  ]] || on_cpu=1
 prepare_environment
 
 exec "$python" -m torchtitan_ext train "${CONFIG_FILE:-debug_model.toml}" ${NGPU:+--nproc "$NGPU"} "$@"

@@ -33,6 +33,7 @@ prepare_venv() {
     if "$python" -m pip show torch &>/dev/null; then
         install_package "$extra" # keep that torch: it may have been chosen to suit the driver
     else
+        check_gpus
         install_package "$extra" --constraint scripts/constraints.txt
     fi
     echo "$wanted" >"$stamp" # last, so that an interrupted install is taken up again
@@ -54,6 +55,14 @@ make_venv() {
     done
     fail "torchtitan-ext needs Python 3.11 or later, but found $(python3 --version 2>/dev/null || echo none)." \
         "Install a newer one and put it on the PATH."
+}
+
+# Before gigabytes are downloaded: whether that torch could use this machine's GPUs.
+check_gpus() {
+    local problem
+    [[ -z ${on_cpu:-} ]] || return 0
+    problem=$(cd "$repository" && "$python" -m torchtitan_ext.gpus "$(sed -n 's/^torch==//p' scripts/constraints.txt)" 2>&1) ||
+        fail "$problem"$'\n'"Then run the same command again. To use the CPU, put CUDA_VISIBLE_DEVICES= before it."
 }
 
 # install_package EXTRA [PIP_ARGUMENT...]

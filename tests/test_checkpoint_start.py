@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -22,11 +23,12 @@ from tests.checkpoint_fakes import (
     save_steps,
     whole_tensor,
 )
+from torchtitan_ext.checkpoint.folder import read_newest
 from torchtitan_ext.checkpoint.manifest import Progress
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.options import Notice, Refusal
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
-from torchtitan_ext.distributed.shard import Box
+from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.errors import UserError
 
 ADAPTERS = {"layers.0.attention.wq.lora_a": (2, 8), "layers.0.attention.wq.lora_b": (8, 2)}
@@ -239,6 +241,65 @@ def test_a_checkpoint_as_the_frozen_base_is_found_again(tmp_path):
         resume(tmp_path / "full", initial_load_path=str(adapters))
 
 
+def test_a_full_run_of_format_1_knows_its_base_only_by_name(tmp_path, caplog):
+    def named(location, base=BASE):
+        return describe(config={"model.pretrained": str(location)}, base_weights=base)
+
+    (tmp_path / "a").mkdir()
+    save_steps(tmp_path, [1], named(tmp_path / "a", base=None))
+    assert resume(tmp_path, named(tmp_path / "a"))[1].step == 1
+    with pytest.raises(UserError, match="other base weights"):
+        resume(tmp_path, named(tmp_path / "b"))
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert resume(tmp_path, named(tmp_path / "b"))[1].step == 1 and "all the same" in caplog.text
+
+
+def test_a_command_to_paste_has_its_paths_quoted(tmp_path):
+    folder = tmp_path / "it's a run"
+    adapters = save_steps(folder, [1], lora())
+    for run, keys in (
+        (lora(), {"exclude_from_loading": ["train_state"]}),
+        (describe(), {"initial_load_path": str(adapters)}),
+    ):
+        with pytest.raises(UserError) as refusal:
+            resume(folder if run.adapters_only else tmp_path, run, **keys)
+        assert shlex.quote(str(adapters)) in str(refusal.value)
+
+
+# Beside a run that prunes
+
+
+def test_a_checkpoint_that_is_being_read_is_not_pruned(tmp_path):
+    save_steps(tmp_path, [1])
+
+    def read(path):
+        save_steps(tmp_path, [2, 3], keep_latest_k=1)
+        return gives_weights_of(SavedCheckpoint(path), 1)
+
+    assert read_newest(tmp_path, None, read)
+    save_steps(tmp_path, [4], keep_latest_k=1)
+    assert folders_in(tmp_path) == ["step-4"]
+
+
+def test_if_it_goes_all_the_same_the_newer_one_is_taken(tmp_path):
+    def replace_by_next(step):
+        save_steps(tmp_path, [step + 1])
+        shutil.rmtree(tmp_path / f"checkpoint/step-{step}")
+
+    def read(path):
+        saved = SavedCheckpoint(path)
+        if saved.step == 1:
+            replace_by_next(1)
+        return gives_weights_of(saved, 2)
+
+    save_steps(tmp_path, [1])
+    assert read_newest(tmp_path, None, read)
+    with checkpointer(tmp_path, load_only=True) as reader:
+        replace_by_next(2)
+        state = FakeState()
+        assert reader.load(state).step == 3 and state.holds(3)
+
+
 # torchtitan's checkpoints, written by the stock writer in each release's layout
 
 
@@ -280,6 +341,28 @@ def test_torchtitans_checkpoint_is_a_starting_point(tmp_path, release):
     state, progress = resume(tmp_path, initial_load_path=path, initial_load_model_only=False)
     assert state.holds(5) and state.updates_done == 5
     assert progress == Progress(5, 0 if release == "0.1" else 777, None)
+
+
+@pytest.mark.parametrize("release", ["0.3", "0.4"])
+def test_matrices_that_torchtitan_stores_together_are_taken_apart(tmp_path, release):
+    """0.3 does so only in the optimizer's state."""
+    args, state = replace(ARGS, dim=12, n_heads=6, n_kv_heads=2, head_dim=2), {"train_state": {"step": 5}}
+    for field in ("weight", "exp_avg", "exp_avg_sq"):
+        tensors = {name: whole_tensor(name, field, shape, 5) for name, shape in args.weight_shapes.items()}
+        if release == "0.4" or field != "weight":
+            by_group = [tensors.pop(f"layers.0.attention.w{x}.weight").view(2, -1, 12) for x in "qkv"]
+            tensors["layers.0.attention.qkv_linear.wqkv.weight"] = torch.cat(by_group, dim=1).flatten(0, 1)
+        if release == "0.4":
+            pair = [tensors.pop(f"layers.0.feed_forward.w{x}.weight") for x in "13"]
+            tensors["layers.0.feed_forward.w13.weight"] = torch.stack(pair)
+        state |= tensors if field == "weight" else {f"optimizer.state.{n}.{field}": t for n, t in tensors.items()}
+    state |= {f"optimizer.state.{name}.step": torch.tensor(5.0) for name in tensors}
+    keys = {"initial_load_path": save_as_titan(state, tmp_path / "titan"), "initial_load_model_only": False}
+    rows = Shard("layers.0.attention.wq.weight", (12, 12), Box((5, 2), (6, 7)), True, True)  # across two groups
+    loaded = FakeState(shards=[rows, *FakeState(args.weight_shapes).shards])
+    with checkpointer(tmp_path, describe(architecture=args), **keys) as run:
+        run.load(loaded)
+    assert loaded.holds(5) and loaded.updates_done == 5
 
 
 def test_torchtitans_folder_is_not_resumed_but_its_seed_is_used(tmp_path):

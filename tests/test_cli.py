@@ -108,3 +108,62 @@ def test_help_version_and_config_import_no_torch():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.splitlines()[-1] == "[0, 0, 0, 0] []"
+
+
+def test_config_reports_a_data_set_that_does_not_exist(capsys):
+    assert main(["config", "run.toml", "--training.dataset", "stf"]) == 1
+    assert 'no data set called "stf". Did you mean "sft"?' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("checkpoint.output_folder", "checkpoint.folder"),
+        ("checkpoint.save_interval", "checkpoint.interval"),
+        ("data.dataset_path", "training.dataset_path"),
+        ("model.seq_len", "training.seq_len"),
+        ("eval.dataset_path", "validation.dataset_path"),
+        ("metrics.save_folder", "metrics.save_tb_folder"),
+    ],
+)
+def test_the_suggestion_for_a_key_is_the_one_that_was_meant(capsys, key, meant):
+    main(["config", "run.toml", f"--{key}", "1"])
+    assert f"did you mean {meant}?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "\x1b[2Jx", "content": "a"}]},
+        {"\x1b]0;x\x07": "a"},
+        {"prompt": "\x9b1m\u202e", "completion": "b", "\x1b[31m": "c"},
+    ],
+    ids=["role", "column", "unread column"],
+)
+def test_a_users_text_stays_text(capsys, tmp_path, row):
+    (tmp_path / "a\x1b[1m.jsonl").write_text(json.dumps(row))
+    main(["data", "run.toml", "--training.dataset", "sft", "--training.dataset_path", "."])
+    said = "".join(capsys.readouterr())
+    assert "\\u001b" in said and said.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", ["the default"]),
+        ("--model.pretrained some/model", ["the default", "debug model's settings", "will not be saved"]),
+        ("run.toml --model.pretrained some/model --checkpoint.enable", ["Config: run.toml"]),
+    ],
+)
+def test_the_log_begins_with_the_config_and_what_it_would_waste(monkeypatch, caplog, words, expected):
+    caplog.set_level(logging.INFO)
+    for name in ("cli.train.launch", "cli.train.start_logging", "preflight.check"):
+        monkeypatch.setattr(f"torchtitan_ext.{name}", lambda *_: None)
+    assert main(["train", *words.split()]) == 0
+    assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))
+
+
+def test_text_that_the_locale_lacks_is_still_printed(tmp_path):
+    (tmp_path / "run.toml").write_text('job.description = "café"')
+    command, environment = [sys.executable, "-m", "torchtitan_ext", "config", "run.toml"], {"PYTHONIOENCODING": "ascii"}
+    assert b'"caf\\xe9"' in subprocess.run(command, env=os.environ | environment, capture_output=True).stdout

@@ -26,7 +26,8 @@ checkpoint: async_mode create_seed_checkpoint enable enable_first_step_checkpoin
     last_save_in_hf last_save_model_only load_only load_step
 comm: init_timeout_seconds train_timeout_seconds
 compile: backend components enable
-data: chat_template columns hub_config hub_split long_examples max_row_chars packing shuffle
+data: chat_template columns hub_config hub_revision hub_split long_examples max_row_chars packing
+    parse_special_tokens reader_version shuffle
 debug: deterministic deterministic_warn_only seed
 job: description device dump_folder extensions ignore_keys print_config save_config_file
 kernels: backend
@@ -34,7 +35,7 @@ lora: alpha dropout enable quantize_base rank targets
 lr_scheduler: decay_ratio decay_type min_lr_factor total_steps warmup_ratio warmup_steps
 metrics: disable_color_printing enable_tensorboard enable_wandb log_freq save_for_all_ranks save_tb_folder
 model: converters dim ffn_dim flavor hf_assets_path n_heads n_kv_heads n_layers name pretrained
-    print_after_conversion tie_embeddings tokenizer_path vocab_size
+    print_after_conversion revision rope_scaling_factor tie_embeddings tokenizer_path vocab_size
 offload: activations auto disk_path engine max_micro_batches pin_memory resident_layers weights
 optimizer: beta1 beta2 eps implementation lr name state weight_decay
 parallelism: data_parallel_replicate_degree data_parallel_shard_degree disable_loss_parallel

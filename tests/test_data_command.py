@@ -98,3 +98,19 @@ def test_options_are_reviewed(run, flags, status, message):
 def test_where_held_out_data_comes_from(training, validation, expected):
     own = ValidationOptions(**validation).held_out(DataOptions(dataset=training[0], dataset_path=training[1]))
     assert (own and (own.dataset, own.dataset_path, own.hub_split)) == expected
+
+
+def test_check_reads_every_row_of_a_text(run, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "a row " * 30}] * 3000 + [{"text": "a", "id": 1}])
+    flags = "--training.dataset", "text", "--training.dataset_path", path
+    _, _, errors = run("data", *flags, "--check")
+    assert "All 3,001 documents" in errors and 'a.jsonl:3001: the column "id"' in errors
+    path.write_text(path.read_text() + "{oops")
+    assert run("data", *flags)[0] == 0
+    assert "a.jsonl:3002: this row is not valid JSON" in run("data", *flags, "--check")[2]
+
+
+def test_a_token_that_is_spelled_out_looks_unlike_the_real_one(run, tmp_path):
+    (tmp_path / "a.txt").write_text("<|end_of_text|>")
+    flags = "--training.dataset", "text", "--training.dataset_path", tmp_path / "a.txt", "--training.seq_len", 16
+    assert "<|begin_of_text|>[[<\\|end_of_text|><|end_of_text|>]]" in run("data", *flags)[1]

@@ -131,6 +131,7 @@ def test_a_system_column_is_used_and_a_response_of_weight_zero_is_not_trained(tm
         ("a.jsonl", '{"messages": "hello"}', "must be a JSON list of messages"),
         ("a.jsonl", '{"text": "a"}', 'training.dataset = "text"'),
         ("a.jsonl", '{"prompt": ' + "[" * 500_000, "nested too deeply"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "a", "b": ' + "[" * 99 + "]" * 99 + "}]}", "too deeply"),
         ("a.jsonl", "", "There are no rows"),
         ("a.json", f"[\n{GOOD_LINE},\n 5]", r"a\.json:4: found '5\]'"),
         ("a.json", f"[\n{GOOD_LINE},", "cut short"),
@@ -198,3 +199,10 @@ def test_any_text_comes_back_from_csv_and_json(tmp_path):
             assert [record.fields for record in records.read_records(path, 10_000)] == rows
 
     round_trip()
+
+
+def test_the_row_that_a_template_refuses_is_named_among_many(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": f"row {n}", "completion": "b"} for n in range(1, 301)])
+    refusing = "{{ raise_exception('not that') if messages[0].content == 'row 280' }}"
+    with pytest.raises(UserError, match=r"a\.jsonl:280: the chat template refuses.*not that"):
+        examples_in(path, chat_template=refusing + "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")

@@ -156,7 +156,7 @@ def test_a_failed_export_changes_nothing(full, tmp_path, monkeypatch):
     def fill_the_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(huggingface, "_write_json", fill_the_disk)
+    monkeypatch.setattr(huggingface, "write_settings", fill_the_disk)
     for name in ("new", "earlier"):
         with pytest.raises(UserError, match="No space left"):
             export_checkpoint(full.step_folder, tmp_path / name, dtype="bfloat16", overwrite=True)

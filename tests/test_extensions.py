@@ -26,6 +26,7 @@ from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension
+from torchtitan_ext.runtime.units import Direct
 
 PAGE = (Path(__file__).parents[1] / "docs" / "extensions.md").read_text()
 
@@ -110,3 +111,14 @@ def test_hooks_run_in_order():
 def test_two_owners_of_a_slot_are_named():
     with pytest.raises(UserError, match="CPUOffload and SecondEngine both set the optimizer"):
         train(OFFLOAD | {"job.extensions": [f"{__name__}:SecondEngine"]})
+
+
+class OwnRoute(Extension):
+    def contribute(self, policies, job):
+        policies.route.claim(self, Direct)
+
+
+def test_a_route_is_refused_under_a_pipeline():
+    values = {"job.extensions": [f"{__name__}:OwnRoute"], "parallelism.pipeline_parallel_degree": 2}
+    with pytest.raises(UserError, match=r"OwnRoute sets the route.*pipeline_parallel_degree 1"):
+        train(values, 2)

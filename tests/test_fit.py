@@ -17,8 +17,10 @@ from torchtitan_ext.config.sizes import GIB, parse_size
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.planner.changes import changes_between, rewritten_toml
+from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.plan import make_plan
 from torchtitan_ext.planner.search import fit
+from torchtitan_ext.planner.workload import Workload
 
 # As torchtitan's files were written in 2024.
 OLD_STYLE = """# Mine.
@@ -92,7 +94,10 @@ def test_the_maths_changes_only_when_allowed(command, tmp_path):
     status, _, err = command(*words, "--host-memory", "64GiB", "--output", output)
     assert status == 1 and not output.exists()
     assert "more of host memory" in err and "--allow compact" in err and "--offload.disk_path" in err
-    _, out, _ = command(*words, "--host-memory", "64GiB", "--allow", "lora,compact", "--json")
+    assert "Trying compact state" in err and "on each GPU" in err.partition("Error")[0], "it shows its progress"
+    assert "LoRA usually takes" in command(*words, "--host-memory", "64GiB", "--allow", "lora")[2]
+    _, out, err = command(*words, "--host-memory", "64GiB", "--allow", "lora,compact", "--json")
+    assert "optimizer.lr" not in err
     changed = {change["key"] for change in json.loads(out)["changes"]}
     assert "optimizer.state" in changed and "lora.enable" not in changed
     assert "does not know qlora" in command(*words, "--allow", "qlora")[2]
@@ -127,3 +132,38 @@ def test_a_rewritten_file_loads_as_the_config_that_it_was_made_from(text, tmp_pa
         replaced = [line for line in text.splitlines() if line not in rewritten.splitlines()]
         assert [line.split()[0] for line in replaced] == ["batch_size", "mode"]
         assert "batch_size = 1 # per GPU" in rewritten
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags"),
+    [
+        ("training.epochs = 3", "--training.steps 5"),
+        ("training.steps = 5", "--training.epochs 3"),
+        ("lr_scheduler.warmup_ratio = 0.1", "--lr_scheduler.warmup_steps 2"),
+        ("training.global_batch_size = 8", "--training.gradient_accumulation_steps 2"),
+        ("training.global_batch_size = 8\ntraining.gradient_accumulation_steps = 8", ""),
+    ],
+)
+def test_the_file_that_is_written_is_the_run_that_was_planned(tracer, tmp_path, lines, flags):
+    (tmp_path / "in.toml").write_text(
+        f"model.n_layers = 1\ntraining.local_batch_size = 1\ntraining.seq_len = 8\n{lines}"
+    )
+    config = load_config(tmp_path / "in.toml", flags.split(), BUILT_IN)
+    own = Workload(config, model_to_plan(config), 1)
+    planned = fit(tracer, own, machine()).work
+    (tmp_path / "out.toml").write_text(rewritten_toml(planned.config))
+    assert load_config(tmp_path / "out.toml", [], BUILT_IN).flat() == planned.config.flat()
+    assert planned.geometry.global_batch_size == own.geometry.global_batch_size
+    assert all(change.reason for change in changes_between(config, planned.config))
+
+
+def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command):
+    words = ("llama3_8b", "--gpu", "4090", "--host-memory", "64GB", "--optimizer.state=compact", "--json")
+    fitted = json.loads(command("fit", *words)[1])
+    changes = {change["key"]: change["new"] for change in fitted["changes"]}
+    changes["offload.resident_layers"] += 1
+    fuller = json.loads(command("plan", *words, *(f"--{key}={value}" for key, value in changes.items()))[1])
+    assert fuller["fits"] and 0.98 < fuller["estimated_step_seconds"] / fitted["estimated_step_seconds"] < 1
+
+    roomy = json.loads(command("fit", *words, "--headroom", "4GiB")[1])
+    assert roomy["device_capacity_bytes"] - roomy["device_peak_bytes"] > 4 * GIB + fitted["device_allowance_bytes"]

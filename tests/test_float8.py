@@ -1,13 +1,14 @@
 """float8, emulated so that it runs anywhere."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests import simdevice
 from tests.ranks import on_ranks
-from tests.training import FLOAT8, FP32, OFFLOAD, STOCK, relative_error, tiny_trainer, train, train_each
+from tests.training import FLOAT8, FP32, OFFLOAD, STOCK, relative_error, tiny_trainer, train, train_each, train_on_rank
 from torchtitan_ext.config.load import load_config
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.extensions.float8 import ALL_GATHER, CONVERTER, PRECOMPUTE
@@ -105,6 +106,32 @@ def test_real_float8_matmuls_follow_the_emulated_ones(accelerator):
         pytest.skip("needs --gpu and SM 8.9")
     real, emulated = (train(SHORT | OFFLOAD | {f"{CONVERTER}.emulate": flag}, 1, "cuda") for flag in (False, True))
     assert relative_error(real.losses, emulated.losses) < 0.02
+
+
+def _losses_with_real_matmuls(values, pads):
+    from torchtitan_ext.extensions import float8
+
+    with (
+        patch("torchtitan_ext.device.has_float8_matmul", lambda device: True),
+        patch.object(float8, "_needs_padding", float8._needs_padding if pads else lambda job: False),
+    ):
+        return [train_on_rank(values | {f"{CONVERTER}.emulate": flag}).losses for flag in (False, True)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"training.local_batch_size": 3, "training.tile_tokens": 32},
+        {"training.seq_len": 20},
+        {"training.loss_chunk_tokens": 24},
+    ],
+    ids=["tiles", "sequences", "chunks"],
+)
+def test_a_count_of_tokens_that_the_real_matmul_refuses_is_padded(values):
+    values = SHORT | {"training.global_batch_size": 6, "model.n_layers": 1} | values
+    assert relative_error(*on_ranks(1, _losses_with_real_matmuls, values, True, device="sim")[0]) < 1e-3
+    with pytest.raises(AssertionError, match="must divide by 16"):
+        on_ranks(1, _losses_with_real_matmuls, values, False, device="sim")
 
 
 def _run_the_two_gpu_config(folder):

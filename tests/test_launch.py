@@ -5,16 +5,14 @@ import signal
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.launch_jobs import Job, run_on_two_nodes, wait_until
-from torchtitan_ext import gpus
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.launch.environment import allocator_defaults
-from torchtitan_ext.launch.failure import GRACE_SECONDS
+from torchtitan_ext.launch.failure import GRACE_SECONDS, Failure
 from torchtitan_ext.launch.logs import logging_ranks
 from torchtitan_ext.launch.stopping import SAME_KEYPRESS_SECONDS
 
@@ -135,37 +133,13 @@ def test_the_users_allocator_settings_are_left_alone(name):
     assert allocator_defaults({name: "max_split_size_mb:128"}) == {}
 
 
-@pytest.fixture
-def four_gpus(monkeypatch):
-    def count(pointer):
-        pointer._obj.value = 4
-        return 0
-
-    def total_memory(pointer, device):
-        pointer._obj.value = 24 * 2**30
-        return 0
-
-    driver = SimpleNamespace(cuInit=lambda flags: 0, cuDeviceGetCount=count, cuDeviceTotalMem_v2=total_memory)
-    monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name: driver)
-    monkeypatch.setattr(gpus, "version", lambda name: "2.13.0")
-    return driver
+def test_expandable_segments_are_off_under_wsl(monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    assert allocator_defaults({}) == {}
 
 
-def test_each_gpu_gets_a_rank_and_no_more(four_gpus):
-    assert gpus.choose_local_ranks(None, "auto") == 4
-    assert gpus.choose_local_ranks(2, "cuda") == 2
-    with pytest.raises(UserError, match="NGPU=4"):
-        gpus.choose_local_ranks(8, "auto")
-    assert [gpus.choose_local_ranks(asked, "cpu") for asked in (None, 8)] == [1, 8]
-
-
-def test_the_driver_gives_the_memory_of_a_gpu_that_the_job_will_use(four_gpus):
-    assert [gpus.gpu_memory_bytes(device) for device in ("auto", "cpu", "xpu")] == [24 * 2**30, 0, float("inf")]
-
-
-def test_gpus_that_torch_cannot_use_do_not_count(four_gpus, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(gpus, "version", lambda name: "2.13.0+cpu")
-        assert gpus.choose_local_ranks(None, "auto") == 1
-    four_gpus.cuInit = lambda flags: 100  # CUDA_ERROR_NO_DEVICE
-    assert gpus.choose_local_ranks(None, "auto") == 1
+def test_an_abort_by_nccls_watchdog_is_explained():
+    output = "[PG ID 0 Rank 1] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE) ran for 600 s"
+    hidden, shown = (Failure.from_exit(1, -signal.SIGABRT, unseen) for unseen in (output, ""))
+    assert "NCCL aborted it" in hidden.message and not hidden.is_cause
+    assert all("--comm.train_timeout_seconds" in failure.message for failure in (hidden, shown))

@@ -16,6 +16,7 @@ case "$*" in
 *find_spec*) [[ -e $environment/has-package ]] ;;
 "-m venv "*) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
 "-m pip --version") ;;
+"-m torchtitan_ext.gpus "*) [[ -z $OLD_DRIVER ]] || { echo "too old for torch $3" >&2; exit 1; } ;;
 "-m pip show torch") [[ -e $environment/has-package ]] ;;
 "-m pip install "*)
     echo "install ${*:5}"
@@ -84,6 +85,11 @@ def test_new_dependencies_are_installed_but_torch_is_kept(run, tmp_path):
     project = tmp_path / "my clone" / "pyproject.toml"
     project.write_text(project.read_text().replace("dependencies = [", 'dependencies = ["new",'))
     assert run("run_train.sh") == ["install --editable .", f".venv {DEFAULT_RUN}"]
+
+
+def test_a_torch_that_could_not_use_the_gpus_is_not_downloaded(run):
+    assert run("run_train.sh", status=1, OLD_DRIVER="1")[0] == "Error: too old for torch 2.13.0"
+    assert run("run_train.sh", "--job.device", "cpu", OLD_DRIVER="1")[0] == FIRST_INSTALL
 
 
 def test_an_old_python_is_refused(run):

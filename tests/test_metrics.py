@@ -5,6 +5,7 @@ import logging
 import resource
 import signal
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -129,18 +130,25 @@ def test_a_fresh_run_keeps_the_files_of_earlier_runs(tmp_path):
     assert losses == [[(1, 1.0)], [(1, 2.0)], [(1, 3.0)]]
 
 
-def test_a_full_disk_costs_lines_but_not_the_run(tmp_path, log):
+@contextmanager
+def files_limited_to(size_bytes):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with reporter(tmp_path) as metrics:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_costs_lines_but_not_the_run(tmp_path, log):
+    with reporter(tmp_path, enable_tensorboard=True) as metrics:
         metrics.report(report(1))
-        resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "metrics.jsonl").stat().st_size + 20, limits[1]))
-        try:
+        with files_limited_to((tmp_path / "metrics.jsonl").stat().st_size + 20):
             metrics.report(report(2))
             metrics.report(report(3))
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            signal.signal(signal.SIGXFSZ, handler)
         metrics.report(report(4))
+    assert curves(next(tmp_path.glob("tb/*")))["grad_norm"] == [(1, 0.75), (4, 0.75)]
     assert [row["step"] for row in rows(tmp_path)] == [1, 4]
     assert log.text.count("Cannot write metrics") == 1
 
@@ -205,6 +213,16 @@ def test_wandb_gets_the_config_the_steps_and_the_outcome(tmp_path, wandb):
     logged = wandb.init.return_value.log.call_args
     assert (logged.kwargs["step"], logged.args[0]["loss_metrics/global_avg_loss"]) == (7, 2.5)
     wandb.init.return_value.finish.assert_called_once_with(exit_code=1)
+
+
+def test_wandb_takes_torchtitans_variables_and_a_resumed_run_is_the_same_run(tmp_path, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_TEAM", "ours")
+    monkeypatch.setenv("WANDB_RUN_NAME", "first try")
+    for steps in ([1, 2], [3], [1]):
+        run(tmp_path, steps, enable_wandb=True)
+    first, resumed, fresh = (call.kwargs for call in wandb.init.call_args_list)
+    assert (first["entity"], first["name"], resumed["resume"]) == ("ours", "first try", "allow")
+    assert first["id"] == resumed["id"] != fresh["id"]
 
 
 def test_wandb_without_a_login_or_not_installed_is_a_clear_error(tmp_path, wandb, monkeypatch):

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from tests.test_metrics import files_limited_to
 from torchtitan_ext import device
 from torchtitan_ext.config.sections.metrics import ProfilingOptions
 from torchtitan_ext.errors import UserError
@@ -38,6 +39,14 @@ def test_traces_hold_the_steps_that_they_are_named_for(tmp_path, steps, options,
     run(tmp_path, steps, enable_profiling=True, **options)
     traces = {path.parent.name: traced_steps(path) for path in tmp_path.glob("profile_traces/*/rank1_trace.json")}
     assert traces == {f"iteration_{step}": traced for step, traced in expected.items()}
+
+
+def test_a_trace_that_the_disk_has_no_room_for_gets_one_true_warning(tmp_path, caplog):
+    caplog.set_level("INFO")
+    with files_limited_to(200):
+        run(tmp_path, range(1, 5), enable_profiling=True, profile_freq=2)
+    (message,) = caplog.messages
+    assert "Cannot write a profiler trace" in message and not list(tmp_path.glob("*/*/*"))
 
 
 def test_a_device_without_snapshots_gets_a_notice(tmp_path, monkeypatch, caplog):

@@ -193,3 +193,30 @@ def test_the_first_loss_is_near_chance(tied):
     tokens = torch.randint(args.vocab_size, (257,), generator=torch.Generator().manual_seed(0))
     loss = F.cross_entropy(build_llama(args, RandomWeights(args, 0))(tokens[None, :-1])[0], tokens[1:])
     assert loss.item() == pytest.approx(math.log(args.vocab_size), abs=0.7)
+
+
+def test_ropes_scaling_factor_can_be_set():
+    scalings = [
+        architecture(ModelOptions(flavor="1B", rope_scaling_factor=x), FRESH).rope_scaling for x in (None, 8, 1)
+    ]
+    assert [scaling and scaling.factor for scaling in scalings] == [32, 8, None]
+
+
+def test_the_arithmetic_of_a_token_is_that_which_is_done():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from torchtitan_ext.models.llama import Llama
+    from torchtitan_ext.nn.lora import add_adapter
+
+    args = replace(DEBUG, n_layers=2)
+    with torch.device("meta"):
+        model = Llama(args)
+    for is_lora in (False, True):
+        if is_lora:
+            model.requires_grad_(False).tok_embeddings.requires_grad_(True)  # so that the first block has a backward
+            for linear in (module for module in model.layers.modules() if isinstance(module, torch.nn.Linear)):
+                add_adapter(linear, rank=8, alpha=8, dropout=0)
+        with FlopCounterMode(display=False) as counter:
+            model(torch.zeros(1, 1, dtype=torch.int64, device="meta")).sum().backward()
+        trained = {name: parameter.numel() for name, parameter in model.named_parameters() if parameter.requires_grad}
+        assert args.flops_per_token(1, trained) == pytest.approx(counter.get_total_flops(), rel=2e-3)

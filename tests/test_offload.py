@@ -314,7 +314,7 @@ def test_pinning_that_fails_falls_back_with_one_warning():
     values = FP32 | {"activation_checkpoint.mode": "full"}
     (outcome,) = on_ranks(1, _train_with_little_pinned_memory, values | OFFLOAD, device="sim")
     (warning,) = outcome.notices
-    assert "pageable" in warning
+    assert "pageable" in warning and "container" in warning and "ulimit" not in warning
     assert relative_error(outcome.losses, reference(values).losses) < 1e-5
 
 

@@ -88,6 +88,20 @@ def test_the_files_beside_tokenizer_json_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "numbered", [{}, {"900": {"content": "<b>", "special": False}, "901": {"content": "<end>", "special": True}}]
+)
+def test_tokens_that_only_the_settings_name_get_the_ids_that_transformers_gives(tmp_path, numbered):
+    make_tokenizer("chatml").pipeline.save(str(tmp_path / "tokenizer.json"))
+    settings = {"pad_token": "<pad>", "eos_token": "<end>", "bos_token": "<begin>", "added_tokens_decoder": numbered}
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    )
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.pipeline.get_vocab() == theirs.get_vocab()
+    assert (ours.bos_id, ours.eos_id) == (theirs.bos_token_id, theirs.eos_token_id)
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("tokenizer.model", b"\n\x0e\n\x05<unk>\x15\x00", "(?s)SentencePiece.*python -c"),

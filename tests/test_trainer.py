@@ -15,6 +15,7 @@ from tests.hf_models import load_llama, save_llama
 from tests.test_lora import SIZES, chats
 from tests.training import FP32, OFFLOAD, assert_matches_in_fp32, reference, tiny_config, train, whole_batches
 from torchtitan_ext.config.load import load_config
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.extensions.compile import obstacle_to_inductor
 
@@ -62,3 +63,14 @@ def test_chat_tokens_that_a_base_model_never_saw_are_reported(untrained, tmp_pat
     values = SIZES | chats(tmp_path) | {"model.pretrained": str(folder), "training.steps": 1}
     warnings = [notice for notice in train(values).notices if "look untrained" in notice]
     assert [("<|turn|>" in warning, "<|begin|>" in warning) for warning in warnings] == [(True, False)] * untrained
+
+
+def test_a_spare_token_beyond_the_models_table_is_an_error_only_if_the_data_uses_it(tmp_path):
+    folder = save_llama(tmp_path / "model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"pad_token": "<spare>"}))
+    values = SIZES | chats(tmp_path) | {"model.pretrained": str(folder), "training.steps": 1}
+    assert math.isfinite(train(values).losses[0])
+    template = "{% for m in messages %}{{ m.content }}{{ pad_token }}{% endfor %}"
+    with pytest.raises(UserError, match=r":1 uses the token <spare>, whose id is 384"):
+        train(values | {"data.chat_template": template})

@@ -10,6 +10,7 @@ import torch
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.distributed.world import World
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
 from torchtitan_ext.geometry import Geometry
 from torchtitan_ext.models.args import ModelArgs
@@ -90,6 +91,11 @@ def _collect_policies(job: JobInfo) -> Policies:
         policies.transforms["tensor_parallel"].append(split)
     for extension in extensions_of(job.config):
         extension.contribute(policies, job)
+        if job.layout.pipeline > 1 and policies.route.value is not None:
+            raise UserError(
+                f"The extension {type(extension).__name__} sets the route of the micro-batches, which under a pipeline "
+                "is the schedule's to set. Remove it, or use --parallelism.pipeline_parallel_degree 1."
+            )
     return policies
 
 

@@ -10,9 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_ext.cards import has_bf16, has_float8
 from torchtitan_ext.errors import UserError
 
 _HUGE_PAGE_BYTES = 2 * 2**20
+
+# NVIDIA's driver pins without regard to `ulimit -l`.
+PINNING_ADVICE = (
+    "Pinned pages must fit in free memory, so end other jobs or raise the container's memory limit. "
+    "WSL lets only a part of the memory be pinned."
+)
 
 
 def select_device(requested: str, local_rank: int) -> torch.device:
@@ -73,7 +80,19 @@ def take_memory_peaks(device: torch.device) -> MemoryPeaks:
 
 
 def has_float8_matmul(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return device.type == "cuda" and has_float8(_architecture(device))
+
+
+def has_bf16_units(device: torch.device) -> bool:
+    """False for a GPU that only emulates bf16, and has no fused attention for it."""
+    return device.type != "cuda" or has_bf16(_architecture(device))
+
+
+def _architecture(device: torch.device) -> str:
+    if torch.version.hip:
+        card: Any = torch.cuda.get_device_properties(device)
+        return card.gcnArchName
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def has_symmetric_memory(device: torch.device) -> bool:

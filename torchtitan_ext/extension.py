@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar, get_args
 
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
+from torchtitan_ext.config.sections.data import check_dataset_name
 from torchtitan_ext.errors import UserError
 
 if TYPE_CHECKING:
@@ -100,3 +101,9 @@ def extensions_of(config: Config) -> list[Extension]:
 
 def outside_datasets(config: Config) -> dict[str, DatasetFactory]:
     return {name: factory for extension in extensions_of(config) for name, factory in extension.datasets().items()}
+
+
+def check_dataset_names(config: Config) -> None:
+    """Not a part of loading a config, since `plan` needs no data."""
+    for name in filter(None, (config.data.dataset, config.validation.dataset if config.validation.enable else None)):
+        check_dataset_name(name, outside_datasets(config))

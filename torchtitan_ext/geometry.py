@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.limits import MAX_SEQUENCES, MAX_STEP_TOKENS
 from torchtitan_ext.distributed.layout import Layout, pipeline_micro_batches, stage_layers
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
@@ -38,10 +39,17 @@ class Geometry:
                 "Use --parallelism.pipeline_parallel_degree 1; FSDP then takes those ranks."
             )
         micro_batches = training.micro_batches(layout.data_ranks)
+        sequences = micro_batches * training.local_batch_size * layout.data_ranks
+        if sequences > MAX_SEQUENCES or sequences * training.seq_len > MAX_STEP_TOKENS:
+            raise UserError(
+                f"A step would have {sequences:,} sequences of {training.seq_len:,} tokens, and the limits are "
+                f"{MAX_SEQUENCES:,} sequences and {MAX_STEP_TOKENS:,} tokens. training.global_batch_size and "
+                "training.local_batch_size count sequences, not tokens."
+            )
         return cls(
             layout,
             stage_layers(parallelism, model.n_layers),
             micro_batches,
             pipeline_micro_batches(parallelism, training.local_batch_size),
-            micro_batches * training.local_batch_size * layout.data_ranks,
+            sequences,
         )

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,20 +18,22 @@ from torchtitan_ext.config.config import Config
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.data.chat import template_for, with_template
 from torchtitan_ext.data.feed import Feed, open_feed, open_validation
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
-from torchtitan_ext.device import device_name, pci_bus_id, select_device
+from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.device import device_name, has_bf16_units, pci_bus_id, select_device
+from torchtitan_ext.distributed.internals import NEWEST_TESTED_TORCH
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.distributed.world import World, process_group
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import outside_datasets
 from torchtitan_ext.geometry import Geometry
+from torchtitan_ext.gpus import refuse_unusable_gpus
 from torchtitan_ext.kernels.twins import using_twins
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
 from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.selfcheck.choice import choose_twins
+from torchtitan_ext.sources import Sources
 
 logger = logging.getLogger(__name__)
 
@@ -58,23 +60,26 @@ def open_run(config: Config) -> Iterator[Run]:
         if world.rank == 0:
             stack.enter_context(hold_folder(dump_folder))
 
-        tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint))
-        args = architecture(config.model, config.checkpoint, tokenizer.vocab_size)
+        sources = Sources.open(config)
+        tokenizer, args = sources.tokenizer, sources.args
         geometry = Geometry.of(config, args, world.layout.ranks)
-        feed, held_out = _open_data(config, tokenizer, geometry, world)
+        feed, held_out = _open_data(sources.config, tokenizer, geometry, world)
+        stack.enter_context(closing(feed))
         epochs = config.training.epochs
         total_steps = config.training.steps if epochs is None else feed.steps_for_epochs(epochs)
 
         if feed.has_chats:  # what is saved must speak as the model was taught to
             tokenizer = with_template(tokenizer, template_for(tokenizer, config.data))
 
-        weights = starting_weights(config.model, config.checkpoint, args, config.job.seed)
+        weights = sources.starting_weights()
         description = RunDescription(
             architecture=args,
             config=config.flat(),
             data_identity=feed.identity(),
-            base_weights=weights.origin,
+            base_weights=weights.origin if weights else None,
             save_tokenizer=tokenizer.save_pretrained,
+            data_source=sources.data_source,
+            was_mended_after=feed.was_mended_after,
         )
         checkpointer = stack.enter_context(Checkpointer(config.checkpoint, dump_folder, description))
         if world.rank == 0:
@@ -91,7 +96,7 @@ def open_run(config: Config) -> Iterator[Run]:
             logger.info(built.model)
         checkpointer.check_space(built.engine)
         weights = checkpointer.initial_weights() or weights
-        if not checkpointer.resumes or not all(shard.trainable for shard in built.engine.shards):
+        if weights and (not checkpointer.resumes or description.adapters_only):
             logger.info(f"Weights: {weights.description}")
             built.load(weights, frozen_only=checkpointer.resumes)
             _warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, args)
@@ -110,6 +115,8 @@ def open_run(config: Config) -> Iterator[Run]:
 def _join_ranks(config: Config) -> Iterator[World]:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = select_device(config.job.device, int(os.environ.get("LOCAL_RANK", 0)))
+    refuse_unusable_gpus(config.job.device, torch_sees_none=device.type == "cpu")
+    _warn_of_the_machine(config, device)
     if bus_id := pci_bus_id(device):
         neighbours = (pci_bus_id(torch.device(device.type, index)) for index in range(local_ranks))
         host.bind_to_numa_node(bus_id, list(filter(None, neighbours)))
@@ -120,7 +127,24 @@ def _join_ranks(config: Config) -> Iterator[World]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=config.job.deterministic_warn_only)
     with process_group(device, config.comm.init_timeout_seconds):
-        yield World(device, Layout.for_ranks(config.parallelism, torch.distributed.get_world_size()))
+        world = World(device, Layout.for_ranks(config.parallelism, torch.distributed.get_world_size()))
+        world.set_timeout(config.comm.init_timeout_seconds)  # the mesh's groups begin with torch's default
+        yield world
+
+
+def _warn_of_the_machine(config: Config, device: torch.device) -> None:
+    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED_TORCH:
+        newest = ".".join(map(str, NEWEST_TESTED_TORCH))
+        logger.warning(
+            f"torch {torch.__version__} is newer than any that this release was tested on, and the engine uses parts "
+            f"of FSDP that are not public. If the run fails, install torch {newest}."
+        )
+    if config.training.mixed_precision_param == "bfloat16" and not has_bf16_units(device):
+        logger.warning(
+            f"The {device_name(device)} is older than SM 8.0, and has no units for bf16. bf16 still saves memory, but "
+            "its matmuls are slow, and attention is computed in fp32. If there is room, "
+            "--training.mixed_precision_param float32 is as fast or faster."
+        )
 
 
 def _open_data(

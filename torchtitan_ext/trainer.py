@@ -7,7 +7,7 @@ import socket
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,9 +28,12 @@ from torchtitan_ext.optim.norm import clip_scale
 from torchtitan_ext.optim.schedule import lr_factor
 from torchtitan_ext.planner.advice import explaining_out_of_memory
 from torchtitan_ext.planner.forecast import Forecast
+from torchtitan_ext.rescue import Rescue
 from torchtitan_ext.run import Run, open_run
 
 logger = logging.getLogger(__name__)
+
+_STOP_POLL_SECONDS = 5  # while the next batch is late
 
 
 def train(config: Config, stop_requested: Callable[[], bool] = lambda: False) -> None:
@@ -57,33 +60,38 @@ class Trainer:
         self.steps_done, self.tokens_seen = run.start.step, run.start.tokens_seen
         self._stop_requested = stop_requested
         self._since_report: Counter[str] = Counter()
+        self._rescue = Rescue(None)
+        self._has_untrained_batch = False
 
     def step(self) -> StepResult:
         step, built = self.steps_done + 1, self.run.built
         with self._phase("data"):
             batch = self.run.feed.next_batch()
+        self._has_untrained_batch = True
         # Dropout follows from the step, so a checkpoint needs no random state.
         torch.manual_seed(hash((self.config.job.seed, step, self.world.rank)) % 2**63)
 
-        with self._phase("forward and backward"), ExitStack() as contexts:
+        # Running out of memory, or a loss that is not finite, leaves the state as the last step did.
+        with self._rescue.around_joint_work(UserError), self._phase("forward and backward"), ExitStack() as contexts:
             for context in built.policies.forward_contexts:
                 contexts.enter_context(context())
             loss = built.runner.forward_backward(batch)
             squared_norm = self.engine.squared_gradient_norm().to(loss.device)
             loss_share, norm_share = torch.stack([loss.double(), squared_norm]).tolist()  # the one read from the device
             result = self._agree(step, batch, loss_share, norm_share)
-
-        with self._phase("the update"):
-            if math.isfinite(result.loss) and math.isfinite(result.grad_norm):
-                self.engine.update(result.lr, clip_scale(result.grad_norm, self.config.training.max_norm))
-                for hook in built.policies.after_step:
-                    hook(built.model)
-            else:
+            if not (is_finite := math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
                 self._refuse_update(step, result)
 
+        with self._phase("the update"):
+            if is_finite:
+                self.engine.update(result.lr, clip_scale(result.grad_norm, self.config.training.max_norm))
         tokens = batch.inputs.numel() * self.world.layout.data_ranks
         self._since_report["tokens"] += tokens
-        self.steps_done, self.tokens_seen = step, self.tokens_seen + tokens
+        self.steps_done, self.tokens_seen, self._has_untrained_batch = step, self.tokens_seen + tokens, False
+
+        for hook in built.policies.after_step if is_finite else ():
+            with self._rescue.around_own_work(), self._phase("the update"):
+                hook(built.model)
         return result
 
     def _agree(self, step: int, batch: Batch, loss_share: float, norm_share: float) -> StepResult:
@@ -122,10 +130,33 @@ class Trainer:
         assert self.run.held_out is not None
         total, tokens = torch.zeros((), dtype=torch.float64, device=self.world.device), 0
         with self._phase("validation"):
-            for batch in self.run.held_out:
+            for batch in self._together(self.run.held_out):
                 total += self.run.built.runner.summed_loss(batch)
                 tokens += batch.trained_tokens
             return sum(self.world.gather(loss=total.item())["loss"]) / self.world.layout.tensor / max(1, tokens)
+
+    def _together(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """A batch that one rank cannot read ends the run on all."""
+        remaining = iter(batches)
+        while True:
+            with self._rescue.around_own_work():
+                batch = next(remaining, None)
+            if batch is None:
+                return
+            yield batch
+
+    def _save_after_failure(self) -> str:
+        if self.steps_done == self.run.start.step:
+            return ""
+        if self._has_untrained_batch:
+            self.run.feed.put_back()
+        try:
+            progress = Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict())
+            self.run.checkpointer.save_after_failure(self.engine, progress)
+        except Exception as error:  # the first error is the one to report
+            logger.warning(f"Step {self.steps_done} could not be saved: {error}")
+            return ""
+        return f"Step {self.steps_done} is saved, and the run resumes from there."
 
     def save(self, last: bool = False) -> Path | None:
         with self._phase("saving"):
@@ -138,41 +169,64 @@ class Trainer:
             self.save()
             return
         first_step, folder = self.steps_done + 1, Path(config.job.dump_folder).expanduser()
+        trained = {name: value.numel() for name, value in run.built.model.named_parameters() if value.requires_grad}
         reporter = Reporter(
             config.metrics,
             folder,
             rank=self.world.rank,
             first_step=first_step,
             total_steps=run.total_steps,
-            flops_per_token=run.args.flops_per_token(config.training.seq_len),
+            flops_per_token=run.args.flops_per_token(config.training.seq_len, trained),
             device_name=device_name(self.world.device),
             device_capacity_bytes=capacity_bytes(self.world.device),
             ranks=self.world.layout.ranks,
             config=config.flat(),
         )
         profiler = Profiler(config.profiling, folder, self.world.rank, first_step)
+        self._rescue = Rescue(self._save_after_failure if run.checkpointer.saves else None)
         with reporter, profiler, Forecast(config, self.world.device, self.world.rank) as forecast, paused_gc():
-            for step in range(first_step, run.total_steps + 1):
+            while self.steps_done < run.total_steps:
                 result = self.step()
-                is_last = step == run.total_steps
-                validates = run.held_out is not None and (is_last or step == 1 or step % config.validation.freq == 0)
-                if validates or reporter.is_due(step):
-                    report = self._report(result, self.validate() if validates else None)
-                    reporter.report(report)
-                    forecast.compare(report)
-                profiler.step(step)
-                if result.stop and not is_last:
-                    saved = self.save()
-                    outcome = "Run the same command to go on" if saved else "Nothing was saved: saving is off"
-                    logger.info(f"Stopped after step {step}. {outcome}.")
-                    return
-                if result.save and not is_last:
-                    self.save()
-                if step == first_step:
-                    self.world.set_timeout(config.comm.train_timeout_seconds)
-                if step % config.training.gc_freq == 0:
-                    gc.collect()  # a collection on one rank stalls the others, so all collect at the same steps
-        self._finish()
+                with self._rescue.around_joint_work():
+                    if not self._between_steps(result, reporter, profiler, forecast):
+                        break
+        self._rescue.close()  # not after an error, when it could wait for ranks that are stuck
+        if self.steps_done >= run.total_steps:
+            self._finish()
+
+    def _between_steps(self, result: StepResult, reporter: Reporter, profiler: Profiler, forecast: Forecast) -> bool:
+        """Whether the run goes on."""
+        config, step = self.config, self.steps_done
+        is_last = step == self.run.total_steps
+        validates = self.run.held_out is not None and (is_last or step == 1 or step % config.validation.freq == 0)
+        report = None
+        if validates or reporter.is_due(step):
+            report = self._report(result, self.validate() if validates else None)
+        with self._rescue.around_own_work():
+            if report is not None:
+                reporter.report(report)
+                forecast.compare(report)
+            profiler.step(step)
+        if result.stop and not is_last:
+            outcome = "Run the same command to go on" if self.save() else "Nothing was saved: saving is off"
+            logger.info(f"Stopped after step {step}. {outcome}.")
+        if result.stop or is_last:
+            return False
+        if result.save:
+            self.save()
+        with self._rescue.around_own_work():
+            self._wait_for_next_batch()
+        if step == self.run.start.step + 1:
+            self.world.set_timeout(config.comm.train_timeout_seconds)
+        if step % config.training.gc_freq == 0:
+            gc.collect()  # a collection on one rank stalls the others, so all collect at the same steps
+        return True
+
+    def _wait_for_next_batch(self) -> None:
+        with self._phase("data"):
+            while not self.run.feed.is_ready(_STOP_POLL_SECONDS):
+                if self._stop_requested():
+                    raise UserError("The run was stopped while it waited for its data.")
 
     def _finish(self) -> None:
         self.engine.wait()

@@ -6,6 +6,7 @@ interpreter is too slow for every test, so unless TRITON_INTERPRET=1, plain form
 
 import functools
 import os
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +31,17 @@ def _multiply_add(total, a, b, out_dtype, *, beta=1, alpha=1, out):
 
 _cuda_only("addmm.dtype_out")(_multiply_add)
 _cuda_only("baddbmm.dtype_out")(_multiply_add)
+
+
+def _scaled_mm(a, b, a_scale, b_scale, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    if b.shape[0] % 16 or b.shape[1] % 16:
+        raise RuntimeError(f"_scaled_mm: both sizes of the second matrix must divide by 16, and are {list(b.shape)}")
+    assert bias is None and scale_result is None
+    return ((a.float() * a_scale) @ (b.float() * b_scale)).to(out_dtype or a.dtype)
+
+
+with warnings.catch_warnings(action="ignore"):  # that the CPU's own kernel, which takes any size, is replaced
+    _cuda_only("_scaled_mm")(_scaled_mm)
 
 
 def _examples(q, starts, key_starts, longest, longest_key):

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +44,7 @@ class Checkpointer:
         self._options, self._run = options, run
         self._saves = options.enable and not options.load_only
         self._start = Start()
+        self._holds = ExitStack()  # on what is to be loaded, which another run may want to prune
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._pending: Future[None] | None = None
@@ -57,7 +58,8 @@ class Checkpointer:
                     # Its own lock file, since this may be the dump folder, which the trainer holds.
                     self._ranks.first(lambda: stack.enter_context(folders.hold_folder(self.folder, ".save.lock")))
                     self._try_folder()
-                self._start = self._ranks.first(lambda: choose_start(self._options, self.folder, self._run))
+                stack.enter_context(self._holds)
+                self._choose_start()
             self._background = stack.enter_context(ThreadPoolExecutor(1, "checkpoint"))
             self._exit_stack = stack.pop_all()
         self._run = replace(self._run, base_weights=self._start.base_weights)
@@ -71,6 +73,11 @@ class Checkpointer:
         with self._exit_stack:  # lets a running save end even after an error, whose report it must not replace
             if error_type is None:
                 self.wait()
+
+    def _choose_start(self) -> None:
+        self._start = self._ranks.first(lambda: choose_start(self._options, self.folder, self._run))
+        for path in filter(None, (self._start.state, self._start.weights)):
+            self._holds.enter_context(folders.kept_from_pruning(path))
 
     def _try_folder(self) -> None:
         trial = folders.unfinished(self.folder / "trial")
@@ -90,31 +97,48 @@ class Checkpointer:
         self._ranks.first(check)
 
     @property
+    def saves(self) -> bool:
+        return self._saves
+
+    @property
     def resumes(self) -> bool:
         """Whether `load` fills the trained weights, so that they need no initial values."""
         return self._start.state is not None
 
     def initial_weights(self) -> Checkpoint | None:
         """The checkpoint that gives a new run its weights, or a LoRA run its frozen ones. Drop it after use."""
-        return open_checkpoint(self._start.weights) if self._start.weights else None
+        return self._open(self._start.weights) if self._start.weights else None
+
+    def _open(self, path: Path) -> Checkpoint:
+        return open_checkpoint(path, self._run.architecture.n_kv_heads)
 
     def load(self, state: TrainingState) -> Progress:
         """Restore what there is to resume, if anything."""
-        if path := self._start.state:
-            saved = [shard for shard in state.shards if shard.trainable or not self._run.adapters_only]
-            by_rank = self._ranks.gather({shard.name: shard.full_shape for shard in saved})
-
-            def restore() -> None:
-                checkpoint = open_checkpoint(path)
-                checkpoint.check_weights({name: shape for shapes in by_rank for name, shape in shapes.items()})
-                checkpoint.restore(state, self._start.with_optimizer)
-
-            with self._explaining(f"Cannot load {path.name}"):
-                self._ranks.each(restore)
-            _tell(logging.INFO, f"Loaded {path}: resuming after step {self._start.progress.step}")
+        while path := self._start.state:
+            try:
+                self._restore(state, path)
+                break
+            except UserError:
+                if self._ranks.first(path.exists):
+                    raise
+                self._choose_start()  # another run has pruned it all the same
+        self._holds.close()
         self._set_later_steps_aside()
         self._saved_at = time.monotonic()
         return self._start.progress
+
+    def _restore(self, state: TrainingState, path: Path) -> None:
+        saved = [shard for shard in state.shards if shard.trainable or not self._run.adapters_only]
+        by_rank = self._ranks.gather({shard.name: shard.full_shape for shard in saved})
+
+        def restore() -> None:
+            checkpoint = self._open(path)
+            checkpoint.check_weights({name: shape for shapes in by_rank for name, shape in shapes.items()})
+            checkpoint.restore(state, self._start.with_optimizer)
+
+        with self._explaining(f"Cannot load {path.name}"):
+            self._ranks.each(restore)
+        _tell(logging.INFO, f"Loaded {path}: resuming after step {self._start.progress.step}")
 
     def _set_later_steps_aside(self) -> None:
         """After going back, later steps must be neither overwritten nor resumed in place of the new ones."""
@@ -190,6 +214,13 @@ class Checkpointer:
             self._write(pieces, path)
         self._saved_at = time.monotonic()
         return path
+
+    def save_after_failure(self, state: TrainingState, progress: Progress) -> Path | None:
+        """At once, and pruning nothing: if the run has diverged, an earlier step is the one to go back to."""
+        with suppress(UserError):  # this save takes the place of one that failed
+            self.wait()
+        self._options = self._options.model_copy(update={"async_mode": "disabled", "keep_latest_k": 0})
+        return self.save(state, progress)
 
     def wait(self) -> None:
         """Return once no save is running. Raises the error of one that failed."""

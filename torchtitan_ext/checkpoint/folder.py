@@ -8,13 +8,16 @@ import os
 import re
 import shutil
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from torchtitan_ext.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MANIFEST_FILE = "manifest.json"
 CHECKSUMS_FILE = "checksums.json"
@@ -66,6 +69,27 @@ def newest_checkpoint(dump_folder: Path, step: int | None = None) -> Path:
     if step is not None and step not in steps:
         raise UserError(f"{folder} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
     return steps[max(steps) if step is None else step]
+
+
+def read_newest(dump_folder: Path, step: int | None, read: Callable[[Path], T]) -> T:
+    """`read(newest_checkpoint(...))`, beside a run that may be pruning. If that one goes, the newer one is read."""
+    path = newest_checkpoint(dump_folder, step)
+    while True:
+        try:
+            with kept_from_pruning(path):
+                return read(path)
+        except (UserError, OSError):
+            if path.exists():
+                raise
+        path = newest_checkpoint(dump_folder, step)
+
+
+@contextmanager
+def kept_from_pruning(checkpoint: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # it is gone or is not ours, or the file system has no locks
+            fcntl.flock(stack.enter_context((checkpoint / MANIFEST_FILE).open("rb")), fcntl.LOCK_SH)
+        yield
 
 
 def _configured_folder(dump_folder: Path) -> Path:
@@ -130,9 +154,21 @@ def prune(folder: Path, keep: int) -> None:
     resumable = [path for path in list_steps(folder).values() if _is_prunable(path)]
     for path in resumable[:-keep]:
         try:
-            shutil.rmtree(path.rename(unfinished(path)))
+            with (path / MANIFEST_FILE).open("r+b") as manifest:
+                if not _try_to_lock(manifest.fileno()):
+                    continue  # it is being read, and goes at the next save
+                path.rename(unfinished(path))
+            shutil.rmtree(unfinished(path))
         except OSError as error:
             logger.warning(f"Could not delete the old checkpoint {path}: {error.strerror}")
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # where there are no locks, nobody holds one
+    return True
 
 
 def _is_prunable(checkpoint: Path) -> bool:

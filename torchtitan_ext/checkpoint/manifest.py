@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import Any
 
 from torchtitan_ext.checkpoint.folder import CHECKSUMS_FILE, MANIFEST_FILE, DamagedCheckpoint
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.args import ModelArgs, RopeScaling
 
-FORMAT_VERSION = 1
+# 2 adds the origin of a full run's weights, `data_source`, a checksum of the text, and the tokenizer's companions.
+FORMAT_VERSION = 2
 
 Segment = tuple[int, int]  # length in bytes, CRC-32
 
@@ -29,6 +30,9 @@ class RunDescription:
     data_identity: dict[str, Any]
     base_weights: dict[str, Any] | None  # origin of the starting weights
     save_tokenizer: Callable[[Path], None]
+    data_source: dict[str, Any] | None = None  # the version of the reader, and the hub's revision
+    # Given a saved position in data that has changed since: whether it was only mended, beyond that position.
+    was_mended_after: Callable[[dict[str, Any]], bool] = lambda position: False
 
     @property
     def adapters_only(self) -> bool:
@@ -55,6 +59,7 @@ class Manifest:
     data_identity: dict[str, Any]
     data_state: dict[str, Any] | None
     config: dict[str, Any]
+    data_source: dict[str, Any] | None = None
 
     @classmethod
     def describe(cls, run: RunDescription, progress: Progress, weights_only: bool = False) -> Manifest:
@@ -64,12 +69,18 @@ class Manifest:
             step=progress.step,
             weights_only=weights_only,
             architecture=asdict(run.architecture),
-            base_weights=run.base_weights if run.adapters_only else None,
+            base_weights=run.base_weights,
             data_identity=run.data_identity,
             data_state=progress.data_state,
             config=run.config,
+            data_source=run.data_source,
         )
         return cls(**json.loads(manifest.to_json()))
+
+    @property
+    def model_args(self) -> ModelArgs:
+        scaling = self.architecture["rope_scaling"]
+        return replace(ModelArgs(**self.architecture), rope_scaling=scaling and RopeScaling(**scaling))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torchtitan_ext.checkpoint import keys
 from torchtitan_ext.checkpoint.folder import CHECKSUMS_FILE, is_ours
+from torchtitan_ext.checkpoint.fused import UnfusingStore
 from torchtitan_ext.checkpoint.manifest import Checksums, read_manifest
-from torchtitan_ext.checkpoint.store import TensorStore
 from torchtitan_ext.distributed.shard import Box
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.optim.state import FIELDS, TrainingState, band_numel
 
 
@@ -22,9 +22,9 @@ class Checkpoint:
 
     _IDENTIFYING_FILE = ".metadata"
 
-    def __init__(self, path: Path, checksums: Checksums | None = None) -> None:
+    def __init__(self, path: Path, checksums: Checksums | None = None, n_kv_heads: int | None = None) -> None:
         self.path = Path(path)
-        self._store = TensorStore(self.path, checksums)
+        self._store = UnfusingStore(self.path, checksums, n_kv_heads)
         self.shapes = {key: shape for key, shape in self._store.shapes.items() if keys.is_weight(key)}
         self.has_optimizer = any(keys.state_key(name, "exp_avg") in self._store.shapes for name in self.shapes)
 
@@ -107,7 +107,7 @@ class SavedCheckpoint(Checkpoint):
         if not is_ours(Path(path)):
             raise UserError(
                 f"{path} is not a checkpoint of torchtitan-ext. If it is torchtitan's, a run can start from it: "
-                f"pass --checkpoint.initial_load_path {path}, with a new job.dump_folder."
+                f"pass --checkpoint.initial_load_path {shell_word(path)}, with a new job.dump_folder."
             )
         self.manifest, self._checksums = read_manifest(Path(path))
         super().__init__(path, self._checksums)
@@ -118,5 +118,6 @@ class SavedCheckpoint(Checkpoint):
             self._checksums.check_file(name)
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    return SavedCheckpoint(path) if is_ours(path) else Checkpoint(path)
+def open_checkpoint(path: Path, n_kv_heads: int | None = None) -> Checkpoint:
+    """torchtitan's checkpoints do not record `n_kv_heads`, by which some of them lay out their attention."""
+    return SavedCheckpoint(path) if is_ours(path) else Checkpoint(path, n_kv_heads=n_kv_heads)

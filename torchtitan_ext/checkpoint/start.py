@@ -10,7 +10,8 @@ from torchtitan_ext.checkpoint.folder import DamagedCheckpoint, is_ours, list_st
 from torchtitan_ext.checkpoint.manifest import Manifest, Progress, RunDescription
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, shell_word
+from torchtitan_ext.models.hub import is_hub_id
 
 _ADAPTER_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
 _POSITION_FIELDS = ("rope_theta", "rope_scaling", "max_seq_len")  # a fine-tune may change these on purpose
@@ -32,7 +33,13 @@ class Start:
 
 
 def choose_start(options: CheckpointOptions, folder: Path, run: RunDescription) -> Start:
-    return _Chooser(options, folder, run).choose()
+    while True:
+        chooser = _Chooser(options, folder, run)
+        try:
+            return chooser.choose()
+        except (UserError, OSError):
+            if all(path.exists() for path in chooser.opened):  # or else the run that saves them has pruned one
+                raise
 
 
 class _Chooser:
@@ -41,6 +48,7 @@ class _Chooser:
         self.now = Manifest.describe(run, Progress())
         self.steps = list_steps(folder) if options.enable else {}
         self.start = Start(base_weights=self.now.base_weights)
+        self.opened = list(self.steps.values())
 
     def choose(self) -> Start:
         if self.options.create_seed_checkpoint and self.steps:
@@ -94,6 +102,8 @@ class _Chooser:
             if initial and not _holds_adapters(initial):
                 self._take_weights(initial)
             self._find_base(checkpoint)
+        else:
+            self._keep_base(checkpoint)
 
         excluded = set(options.exclude_from_loading)
         if excluded and self._is_restart(saved) and not saved.weights_only:
@@ -105,7 +115,8 @@ class _Chooser:
         if "train_state" in excluded:
             raise UserError(
                 f"checkpoint.exclude_from_loading names train_state, which would count again from step 0 in "
-                f"{self.folder}. Pass --checkpoint.initial_load_path {checkpoint.path}, with a new job.dump_folder."
+                f"{self.folder}. Pass --checkpoint.initial_load_path {shell_word(checkpoint.path)}, with a new "
+                "job.dump_folder."
             )
         self.start.is_finished = self._is_finished(saved)
         if saved.weights_only and not self.start.is_finished and "optimizer" not in excluded:
@@ -120,6 +131,24 @@ class _Chooser:
         changed = {key: value for key, value in self.now.config.items() if key in saved.config}
         if changes := _differences(saved.config, changed, [key for key in changed if not key.startswith("checkpoint")]):
             self.start.notices.append(f"Changed since step {saved.step}: {'; '.join(changes)}.")
+
+    def _keep_base(self, checkpoint: SavedCheckpoint) -> None:
+        """A full run never reads its base again, but a config that names another expects other weights."""
+        saved, now = checkpoint.manifest, self.now
+        self.start.base_weights = saved.base_weights
+        if options := _differences(saved.config, now.config, ["checkpoint.initial_load_path"]):
+            self.start.notices.append(f"{options[0]}, but the weights are those of {checkpoint.path}.")
+        if (now.base_weights or {}).get("kind") != "huggingface":
+            return
+        if saved.base_weights is None:  # format 1 knows it only by its name
+            differences = _differences(saved.config, now.config, ["model.pretrained"])
+            if differences and _may_have_moved(saved.config.get("model.pretrained")):
+                self.start.notices.append(f"{differences[0]}. The weights are those of {checkpoint.path} all the same.")
+                return
+        else:
+            differences = _base_differences(saved.base_weights, now.base_weights or {})
+        way_out = f"Name the same base to resume, even if it is no longer there; {_NEW_FOLDER}"
+        _refuse(checkpoint, "other base weights", differences, way_out)
 
     def _is_finished(self, saved: Manifest) -> bool:
         epochs = self.now.config.get("training.epochs")
@@ -144,6 +173,7 @@ class _Chooser:
             found = newest_checkpoint(Path(path))
         except UserError as error:
             raise UserError(f"checkpoint.initial_load_path: {error}") from None
+        self.opened.append(found)
         return open_checkpoint(found)
 
     def _begin(self, initial: Checkpoint) -> None:
@@ -153,7 +183,8 @@ class _Chooser:
             if not self.run.adapters_only:
                 raise UserError(
                     f"The checkpoint {initial.path} holds only LoRA adapters. Add --lora.enable to train them further, "
-                    f"or start from the merged model: torchtitan-ext export {initial.path} --merge --output DIR."
+                    "or start from the merged model: "
+                    f"torchtitan-ext export {shell_word(initial.path)} --merge --output DIR."
                 )
             differences = self._model_differences(initial.manifest, _POSITION_FIELDS, _ADAPTER_KEYS)
             _refuse(initial, "another model", differences, "Set them as they were")
@@ -180,6 +211,11 @@ class _Chooser:
             _refuse(checkpoint, "another model", heads, "Set them as they were")
             if changes := _differences(saved, now, ["norm_eps", "rope_theta", "rope_scaling"]):
                 self.start.notices.append(f"The model differs from that of {checkpoint.path}: {'; '.join(changes)}.")
+        elif (scaling := self.run.architecture.rope_scaling) and scaling.factor == 32:
+            self.start.notices.append(
+                "torchtitan trains its 1B and 3B with a RoPE scaling factor of 8, and this model has Meta's 32. If "
+                f"{checkpoint.path} is one of those, add --model.rope_scaling_factor 8."
+            )
         self.start.weights = checkpoint.path
         if self.run.adapters_only:
             self.start.base_weights = checkpoint.origin
@@ -189,11 +225,8 @@ class _Chooser:
         saved = adapters.manifest.base_weights or {}
         if _has_checkpoint_base(adapters.manifest) and not self.start.weights and Path(saved["path"]).is_dir():
             self._take_weights(open_checkpoint(Path(saved["path"])))
-        now = self.start.base_weights or {}
-        has_fingerprints = saved.get("fingerprint") and now.get("fingerprint")  # they outlast a move of the files
-        if _differences(saved, now, ["fingerprint"] if has_fingerprints else {*saved, *now} - {"fingerprint"}):
-            differences = _differences(saved, now, sorted({*saved, *now}))
-            _refuse(adapters, "other base weights", differences, f"Give the run the same base; {_NEW_FOLDER}")
+        differences = _base_differences(saved, self.start.base_weights or {})
+        _refuse(adapters, "other base weights", differences, f"Give the run the same base; {_NEW_FOLDER}")
 
     def _take_state(self, checkpoint: Checkpoint, excluded: set[Any]) -> None:
         start = self.start
@@ -208,8 +241,13 @@ class _Chooser:
                 "Restore that to resume; to go on with the new data from its beginning, add "
                 f"--checkpoint.exclude_from_loading dataloader; {_NEW_FOLDER}"
             )
-            _refuse(checkpoint, "other data", _differences(saved, now, sorted({*saved, *now})), way_out)
-            start.progress = replace(start.progress, data_state=checkpoint.manifest.data_state)
+            position = checkpoint.manifest.data_state
+            changed = [key for key in sorted({*saved, *now}) if saved.get(key) != now.get(key)]
+            if changed == ["the data's fingerprint"] and position and self.run.was_mended_after(position):
+                start.notices.append("The data has been mended beyond where the run stopped, so it goes on from there.")
+            else:
+                _refuse(checkpoint, "other data", _differences(saved, now, changed), way_out)
+            start.progress = replace(start.progress, data_state=position)
         else:
             start.notices.append(f"The data starts from its beginning, not where {checkpoint.path} left it.")
         if not start.with_optimizer:
@@ -233,6 +271,17 @@ def _holds_adapters(checkpoint: Checkpoint) -> bool:
 
 def _has_checkpoint_base(saved: Manifest) -> bool:
     return (saved.base_weights or {}).get("kind") == "checkpoint"
+
+
+def _may_have_moved(location: str | None) -> bool:
+    """Whether it names a folder that is gone."""
+    return location is not None and not Path(location).expanduser().exists() and not is_hub_id(location)
+
+
+def _base_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    has_fingerprints = saved.get("fingerprint") and now.get("fingerprint")  # they outlast a move of the files
+    is_other = _differences(saved, now, ["fingerprint"] if has_fingerprints else {*saved, *now} - {"fingerprint"})
+    return _differences(saved, now, sorted({*saved, *now})) if is_other else []
 
 
 def _differences(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from difflib import get_close_matches
 
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.launch.logs import SafeFormatter
 
 PROGRAM = "torchtitan-ext"
 COMMANDS = {
@@ -27,6 +29,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may have characters that the locale lacks
     try:
         status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()  # a closed pipe must show itself here, not while the interpreter exits
@@ -83,6 +87,7 @@ def _overview() -> str:
 def _plain_logging() -> Iterator[None]:
     logger, handler = logging.getLogger("torchtitan_ext"), logging.StreamHandler(sys.stderr)
     level = logger.level
+    handler.setFormatter(SafeFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:

@@ -14,6 +14,7 @@ from torchtitan_ext.config.reference import options_help
 from torchtitan_ext.config.schema import declared_options
 from torchtitan_ext.config.translate import accepted_types, nearest_key
 from torchtitan_ext.config.values import is_switch
+from torchtitan_ext.errors import printable
 from torchtitan_ext.extensions import BUILT_IN
 
 DEFAULT_CONFIG = "debug_model.toml"
@@ -56,7 +57,7 @@ def config_from_arguments(args: argparse.Namespace) -> Config:
 
 def print_notices(config: Config) -> None:
     for notice in config.notices:
-        print(f"Notice: {notice.key}: {notice.message}", file=sys.stderr)
+        print(printable(f"Notice: {notice.key}: {notice.message}"), file=sys.stderr)
 
 
 def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -6,6 +6,7 @@ import json
 from torchtitan_ext.cli.arguments import add_config_arguments, config_from_arguments, print_notices
 from torchtitan_ext.config.reference import options_markdown
 from torchtitan_ext.config.values import show
+from torchtitan_ext.extension import check_dataset_names
 from torchtitan_ext.extensions import BUILT_IN
 
 
@@ -21,6 +22,7 @@ def run(args: argparse.Namespace) -> None:
         print(options_markdown(BUILT_IN), end="")
         return
     config = config_from_arguments(args)
+    check_dataset_names(config)
     settings = dict(sorted(config.flat().items()))
     if args.json:
         print(json.dumps(settings, indent=2))

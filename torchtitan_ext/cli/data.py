@@ -1,48 +1,52 @@
 """`torchtitan-ext data`: preview what will be trained on."""
 
 import argparse
-import io
 import json
-import re
-import sys
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from torchtitan_ext.cli.arguments import add_config_arguments, config_from_arguments, print_notices
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.errors import UserError, printable
 from torchtitan_ext.extension import outside_datasets
 
 _BAR_CHARS = 40
 _SEGMENT_CHARS = 600
+_MAX_EXAMPLES = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
+    parser.add_argument("--check", action="store_true", help="read every row of a text, as is always done for `sft`")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     config = config_from_arguments(args)
     print_notices(config)
-    report = _report(config, max(args.examples, 0))
+    if args.examples > _MAX_EXAMPLES:
+        raise UserError(f"--examples can be {_MAX_EXAMPLES:,} at most. To read all the data, use --check.")
+    report = _report(config, max(args.examples, 0), args.check)
     if args.json:
         print(json.dumps(report))
     else:
         _print(report)
 
 
-def _report(config: Config, shown: int) -> dict[str, Any]:
+def _report(config: Config, shown: int, checks_all: bool) -> dict[str, Any]:
     from torchtitan_ext.data.opening import open_held_out, open_training
     from torchtitan_ext.data.preview import preview
     from torchtitan_ext.data.tokenizer import load_tokenizer
     from torchtitan_ext.models.source import tokenizer_location
 
-    tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint))
+    data, validation, seq_len, seed = config.data, config.validation, config.training.seq_len, config.job.seed
+    tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint), data.is_first_reader)
     datasets = outside_datasets(config)
-    validation, seq_len, seed = config.validation, config.training.seq_len, config.job.seed
-    report = preview(open_training(config.data, validation, tokenizer, seq_len, seed, datasets), tokenizer, shown)
+    report = preview(open_training(data, validation, tokenizer, seq_len, seed, datasets, checks_all), tokenizer, shown)
     if validation.enable:
-        held_out = open_held_out(config.data, validation, tokenizer, validation.seq_len or seq_len, seed, datasets)
+        held_out = open_held_out(data, validation, tokenizer, validation.seq_len or seq_len, seed, datasets, checks_all)
         report["validation"] = preview(held_out, tokenizer, 0)
     return report
 
@@ -51,14 +55,14 @@ def _print(report: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the data may have characters that the locale lacks
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for number, sample in enumerate(report["samples"], start=1):
         counts = f"{len(sample['token_ids']):,} tokens, {sum(sample['trained']):,} trained [[in double brackets]]"
         console.print(f"Example {number}: {counts}", style="bold")
-        segments = ((_shortened(segment["text"]), segment["trained"]) for segment in sample["segments"])
+        segments = _marked_segments(sample)
         console.print(Text.assemble(*((f"[[{text}]]", "green") if trained else text for text, trained in segments)))
+        if sample["spelled_out"]:
+            console.print("A backslash in a special token shows that it is spelled out in letters, and is no token.")
         console.print()
     if histogram := report.get("length_histogram"):
         console.print("Rows by their length in tokens, before cutting", style="bold")
@@ -68,15 +72,23 @@ def _print(report: dict[str, Any]) -> None:
             console.print(f"{bucket['min_tokens']:>7,} to {bucket['max_tokens']:<7,} {bucket['rows']:>9,}  {bar}")
         console.print(f"\nRows: {report['rows']:,} read, {report['cut']:,} cut, {report['dropped']:,} dropped")
         for entry in report["dropped_by_reason"]:
-            console.print(f"  {entry['rows']:,} dropped: {entry['reason']} (first at {entry['first']})")
+            console.print(printable(f"  {entry['rows']:,} dropped: {entry['reason']} (first at {entry['first']})"))
         console.print(f"Packing efficiency: {report['packing_efficiency']:.1%}")
-    console.print(f"Training: {report['description']}")
+    console.print(printable(f"Training: {report['description']}"))
     if "validation" in report:
-        console.print(f"Validation: {report['validation']['description']}")
+        console.print(printable(f"Validation: {report['validation']['description']}"))
+
+
+def _marked_segments(sample: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    start = 0
+    for segment in sample["segments"]:
+        text = segment["text"]
+        cuts = [at + 1 - start for at in sample["spelled_out"] if start <= at < start + len(text)]
+        yield _shortened("\\".join(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))), segment["trained"]
+        start += len(text)
 
 
 def _shortened(text: str) -> str:
-    """With its middle left out if it is long, and with no control codes for the terminal to act on."""
     if len(text) > _SEGMENT_CHARS:
         text = f"{text[: _SEGMENT_CHARS // 2]} (...) {text[-_SEGMENT_CHARS // 2 :]}"
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    return printable(text)

@@ -1,9 +1,10 @@
 """`torchtitan-ext export`: write a run's result as a Hugging Face model or a PEFT adapter."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.folder import newest_checkpoint
+from torchtitan_ext.checkpoint.folder import newest_checkpoint, read_newest
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, folder_help: str) -> None:
@@ -29,16 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    step_folder = newest_checkpoint(args.dump_folder, args.step)
+    newest_checkpoint(args.dump_folder, args.step)  # a mistake is reported before torch loads
 
     from torchtitan_ext.export import export_checkpoint
 
-    export_checkpoint(
-        step_folder,
-        args.output,
-        args.merge,
-        args.dtype,
-        base=args.base,
-        base_path=args.base_path,
-        overwrite=args.overwrite,
-    )
+    options = {"base": args.base, "base_path": args.base_path, "overwrite": args.overwrite}
+    export = partial(export_checkpoint, output=args.output, merge=args.merge, dtype=args.dtype, **options)
+    read_newest(args.dump_folder, args.step, export)

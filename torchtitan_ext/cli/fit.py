@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from torchtitan_ext.cli.arguments import config_from_arguments
 from torchtitan_ext.cli.plan import add_machine_arguments, job_and_machine
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.planner.changes import changes_between, rewritten_toml
+from torchtitan_ext.planner.changes import changes_between, learning_rate_notice, rewritten_toml
 from torchtitan_ext.planner.display import print_plan
 from torchtitan_ext.planner.search import CONCESSIONS, fit
 from torchtitan_ext.planner.tracer import Tracer
@@ -36,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
     with Tracer() as tracer:
         plan = fit(tracer, *job_and_machine(config, args), allowed)
     changes = changes_between(config, plan.work.config)
+    if notice := learning_rate_notice(config, plan.work.config):
+        print(f"Notice: {notice}", file=sys.stderr)
     if output:
         _write(output, rewritten_toml(plan.work.config))
     if args.json:

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_ext.cli.arguments import add_config_arguments, config_from_arguments, print_notices
@@ -21,6 +23,7 @@ _MACHINE_FLAGS = {
     "--gpu": ("NAME", 'a common card, such as "RTX 4090" or H100, for its memory and speed'),
     "--gpu-memory": ("SIZE", "the memory of each GPU, such as 24GiB"),
     "--host-memory": ("SIZE", "the memory of one machine (default: what this one allows)"),
+    "--headroom": ("SIZE", "memory to leave free on each GPU beyond the allowance, such as 2GiB or 10%%"),
     "--nodes": ("N", "the number of such machines (default: 1)"),
 }
 _SMALLEST_MEMORY_BYTES = 2**16
@@ -59,6 +62,9 @@ def job_and_machine(config: Config, args: argparse.Namespace) -> tuple[Workload,
     gpus, nodes = (_count(flag, given[flag]) for flag in ("--gpus", "--nodes"))
     gpu_bytes, host_bytes = (_size(flag, given[flag]) for flag in ("--gpu-memory", "--host-memory"))
     machine = describe_machine(config.job.device, gpus, given["--gpu"], gpu_bytes, host_bytes, nodes or 1)
+    if headroom := given["--headroom"]:
+        capacity_bytes = machine.gpu.memory_bytes if machine.gpu else machine.host_bytes
+        machine = replace(machine, headroom_bytes=_headroom_bytes(headroom, capacity_bytes))
     try:
         return Workload(config, model, machine.ranks), machine
     except UserError as error:
@@ -69,6 +75,11 @@ def _count(flag: str, text: str | None) -> int | None:
     if text is not None and not (text.isdecimal() and len(text) < 6 and int(text)):
         raise UserError(f"{flag} is {text!r}. It must be a number from 1 to 99999.")
     return None if text is None else int(text)
+
+
+def _headroom_bytes(text: str, capacity_bytes: int) -> int:
+    share = re.fullmatch(r"(\d{1,2}(?:\.\d+)?) ?%|0", text)
+    return int(float(share[1] or 0) / 100 * capacity_bytes) if share else _size("--headroom", text) or 0
 
 
 def _size(flag: str, text: str | None) -> int | None:

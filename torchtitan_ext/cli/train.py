@@ -1,19 +1,26 @@
 """`train`: starts the ranks, each of which runs this same command. Under torchrun it is one of the ranks."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Callable
 from functools import partial
 
-from torchtitan_ext.cli.arguments import add_config_arguments, config_from_arguments, print_notices
+from torchtitan_ext.cli.arguments import DEFAULT_CONFIG, add_config_arguments, config_from_arguments, print_notices
 from torchtitan_ext.collector import lasting_imports
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.files import find_config
+from torchtitan_ext.config.limits import MAX_LOCAL_RANKS
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.extension import check_dataset_names
 from torchtitan_ext.gpus import choose_local_ranks
 from torchtitan_ext.launch.environment import is_rank, is_under_torchrun
 from torchtitan_ext.launch.launcher import launch
 from torchtitan_ext.launch.logs import start_logging
 from torchtitan_ext.launch.worker import run_rank
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     start_logging()
     config = config_from_arguments(args)
     ranks = choose_local_ranks(_requested_ranks(args), config.job.device)
-    print_notices(config)
+    _announce(config)
     if config["offload.auto"]:
         args.overrides += preflight.fitting_overrides(config, ranks)
     else:
@@ -55,7 +62,7 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
                 "itself. Run `torchtitan-ext fit` once, and train on its output with --offload.auto false."
             )
         if os.environ["RANK"] == "0":
-            print_notices(config)
+            _announce(config)
         if os.environ["LOCAL_RANK"] == "0":
             preflight.check(config, int(os.environ["WORLD_SIZE"]), local_ranks)
 
@@ -67,9 +74,27 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
     trainer.train(config, stop_requested)
 
 
+def _announce(config: Config) -> None:
+    check_dataset_names(config)
+    print_notices(config)
+    is_default = config.source == find_config(DEFAULT_CONFIG)
+    logger.info(f"Config: {config.source}{', the default' if is_default else ''}")
+    checkpoint = config.checkpoint
+    if not (location := config.model.weights_location(checkpoint) or checkpoint.initial_load_path):
+        return
+    if is_default:
+        logger.warning(
+            f"{location} is tuned with the debug model's settings, but for those that you gave: "
+            f"{config.training.seq_len} tokens to a sequence, at a rate of {config.optimizer.lr:g}. For a real "
+            "fine-tune, start from smollm2_lora.toml or one of the other shipped configs."
+        )
+    if not checkpoint.enable:
+        logger.warning(f"{location} is tuned, but the result will not be saved. Add --checkpoint.enable.")
+
+
 def _requested_ranks(args: argparse.Namespace) -> int | None:
     if args.nproc is None:
         return None
-    if not args.nproc.isdecimal() or int(args.nproc) < 1:
-        raise UserError(f"NGPU (--nproc) is {args.nproc!r}. It must be a number of ranks, 1 or more.")
+    if not args.nproc.isdecimal() or not 1 <= int(args.nproc[:9]) <= MAX_LOCAL_RANKS:
+        raise UserError(f"NGPU (--nproc) is {args.nproc!r}. It must be a number of ranks, 1 to {MAX_LOCAL_RANKS}.")
     return int(args.nproc)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,4 +49,8 @@ class Config:
         return {k: v for group in self.groups for k, v in group.model_dump(mode="json", by_alias=True).items()}
 
     def __getitem__(self, key: str) -> Any:
-        return self.flat()[key]
+        return self._by_key[key]
+
+    @cached_property
+    def _by_key(self) -> dict[str, Any]:
+        return self.flat()

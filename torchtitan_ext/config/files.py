@@ -18,8 +18,12 @@ _MAX_CONFIG_BYTES = 2**20
 _MAX_SYNTAX_ERRORS = 20
 _ASSIGNMENT = re.compile(r"\s*([\w.-]+)\s*=\s*(.*?)\s*(?:\s#.*)?")
 
-_STRING_OR_COMMENT = r""""{3}(?s:.*?)"{3}|'{3}(?s:.*?)'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*"""
+# One that is never closed runs to the end of its line, or of the file, so that nothing is scanned twice.
+_STRING_OR_COMMENT = (
+    r""""{3}(?s:\\.|.)*?(?:"{3,5}|\Z)|'{3}(?s:.*?)(?:'{3,5}|\Z)|"(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*"""
+)
 _PASTED_SPACE = re.compile(rf"({_STRING_OR_COMMENT})|[\u00a0\u200b\u202f\u3000\ufeff]")
+_STRUCTURE = re.compile(rf"{_STRING_OR_COMMENT}|[][{{}}\n]")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -82,7 +86,7 @@ def _valid_lines(text: str, path: Path, report: Report) -> list[str]:
             return lines
         except tomli.TOMLDecodeError as error:
             if error.pos >= len(error.doc):  # tomli points at the end of the file, not at the cause
-                number = 1 + next(count for count in reversed(range(len(lines))) if _parses(lines[:count]))
+                number = 1 + next((part.start for part in _statements(lines) if not _parses(lines[part])), 0)
                 report.add(f"{path}:{number}: a quote or a bracket on this line is never closed", number)
                 break
             number = error.lineno
@@ -128,18 +132,28 @@ def _parses(lines: list[str]) -> bool:
     return True
 
 
+def _statements(lines: list[str]) -> Iterator[slice]:
+    """The lines of each: a statement ends with the first line that ends outside all strings and brackets."""
+    start = line = depth = 0
+    for match in _STRUCTURE.finditer("\n".join(lines) + "\n"):
+        line += match[0].count("\n")
+        depth += (match[0] in ("[", "{")) - (match[0] in ("]", "}"))
+        if match[0] == "\n" and depth <= 0:
+            yield slice(start, line)
+            start, depth = line, 0
+    yield slice(start, len(lines))
+
+
 def _entries(lines: list[str]) -> Iterator[tuple[str, Any, int]]:
     """Key, value and line of each setting in valid TOML. tomli keeps no positions, so it gets a statement at a time."""
-    prefix, start = "", 0
-    for end in range(1, len(lines) + 1):
-        if not _parses(lines[start:end]):
-            continue
-        statement = tomli.loads("\n".join(lines[start:end]))
-        if lines[start].lstrip().startswith("["):
+    prefix = ""
+    for part in _statements(lines):
+        text = "\n".join(lines[part])
+        statement = tomli.loads(text)
+        if text.lstrip().startswith("["):
             prefix = ""
             while isinstance(statement, dict) and statement:
                 ((name, statement),) = statement.items()
                 prefix += f"{name}."
         else:
-            yield from ((key, value, start + 1) for key, value in flatten(statement, prefix))
-        start = end
+            yield from ((key, value, part.start + 1) for key, value in flatten(statement, prefix))

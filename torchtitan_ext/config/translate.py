@@ -14,6 +14,8 @@ from torchtitan_ext.config.spellings import EARLIER_TYPES, RENAMED, SWITCHES, mo
 from torchtitan_ext.config.unsupported import UNSUPPORTED, refuse_value
 from torchtitan_ext.config.values import is_switch, read_value
 
+_MAX_UNKNOWN_KEYS = 50  # that are listed; each takes a search for the nearest
+
 # Suggested, never accepted: no likeness of spelling would find these.
 _OTHER_TRAINERS_NAMES = {
     "gradient_checkpointing": "activation_checkpoint.mode",
@@ -103,12 +105,19 @@ def nearest_key(key: str, declared: Iterable[str]) -> str | None:
         name = SequenceMatcher(None, key.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
         return (whole + 2 * name) / 3
 
+    def rank(candidate: str) -> float:
+        (section, _, name), (its_section, _, its_name) = key.rpartition("."), candidate.rpartition(".")
+        is_within = section == its_section and set(its_name.split("_")) < set(name.split("_"))
+        # [validation] repeats names of [training], which is the likelier unless the key is close to it.
+        is_unlikely = its_section == "validation" and not section.startswith(("val", "eval"))
+        return likeness(candidate) + 0.12 * (is_within and candidate in declared) - 0.1 * is_unlikely
+
     key = key[:200].lower()
     if usual := _OTHER_TRAINERS_NAMES.get(key.rpartition(".")[2]):
         return usual
     declared = list(declared)
-    nearest = max([*declared, *(old for old, new in RENAMED.items() if new in declared), *UNSUPPORTED], key=likeness)
-    return RENAMED.get(nearest, nearest) if likeness(nearest) >= 0.67 else None
+    nearest = max([*declared, *(old for old, new in RENAMED.items() if new in declared), *UNSUPPORTED], key=rank)
+    return RENAMED.get(nearest, nearest) if max(rank(nearest), likeness(nearest)) >= 0.67 else None
 
 
 def _destination(key: str) -> str:
@@ -122,7 +131,10 @@ def _report_unknown(
     passed_over = [setting.key for setting in unknown if f"{setting.key}.".startswith(sections)]
     if passed_over:
         report.notices.append(Notice("job.ignore_keys", f"passed over {', '.join(passed_over)}"))
-    unknown = [setting for setting in unknown if setting.key not in passed_over]
+    unknown = [setting for setting in unknown if not f"{setting.key}.".startswith(sections)]
+    if len(unknown) > _MAX_UNKNOWN_KEYS:
+        report.add(f"{len(unknown) - _MAX_UNKNOWN_KEYS:,} more keys are unknown. Is this the right file?")
+        del unknown[_MAX_UNKNOWN_KEYS:]
     for setting in unknown:
         nearest = nearest_key(setting.key, declared)
         report.refuse(setting, f"unknown key; did you mean {nearest}?" if nearest else "unknown key")

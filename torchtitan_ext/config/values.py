@@ -53,7 +53,8 @@ def describe(annotation: Any) -> str:
 
 def show(value: Any) -> str:
     """The value as TOML writes it; `none` if it is unset."""
-    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    text = "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)  # control codes that JSON lets by
 
 
 def _alternatives(annotation: Any) -> list[Any]:

@@ -1,11 +1,12 @@
-"""A row in any of the usual layouts, as a conversation."""
+"""A row in any of the usual layouts, as a conversation, with a remark on each part of it that is left out."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchtitan_ext.data.records import Record, lower_keys
+from torchtitan_ext.data.records import JSON_DECODER, Number, Record, is_empty, lower_keys
+from torchtitan_ext.errors import quoted
 
 # The names that are recognised without `data.columns`, by the part that the column plays.
 _COLUMNS = {
@@ -20,6 +21,13 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
 }
+_MAX_DEPTH = 50  # of what a message holds
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_VERDICTS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
+
+# How other trainers mark a response that is only context: each key, and the value that says so.
+MARKS = dict.fromkeys(("weight", "train", "training", "trainable", "loss", "loss_mask"), False) | {"masked": True}
+_TRUTH = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0", "0.0"), False)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,34 @@ class Message:
     role: str
     content: str
     trained: bool = False
+    extras: Mapping[str, Any] = field(default_factory=dict)  # its other keys, which the template is given too
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **self.extras}
+
+    def texts(self) -> list[str]:
+        return [self.content, *texts_in(self.extras)] if self.extras else [self.content]
+
+    def with_texts(self, change: Callable[[str], Any]) -> "Message":
+        return replace(self, content=change(self.content), extras=_map_texts(self.extras, change))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from texts_in(item)
+
+
+def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, Mapping):
+        return {key: _map_texts(item, change, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_texts(item, change, depth + 1) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, str]:
@@ -58,49 +94,165 @@ def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, s
 
 
 def conversation_of(record: Record, columns: Mapping[str, str]) -> list[Message]:
-    def text(part: str) -> str:
-        return record.text(record.fields[columns[part]], columns[part]) if part in columns else ""
-
-    def response() -> Message:
-        return Message("assistant", text("completion"), trained=True)
-
-    if "messages" in columns:
-        messages = _messages(record, columns["messages"])
-    elif isinstance(record.fields[columns["prompt"]], list):
-        context = [Message(message.role, message.content) for message in _messages(record, columns["prompt"])]
-        is_list = isinstance(record.fields[columns["completion"]], list)
-        messages = context + (_messages(record, columns["completion"]) if is_list else [response()])
-    else:
-        request = "\n\n".join(part for part in (text("prompt"), text("input")) if part.strip())
-        messages = [Message("user", request), response()]
-    if text("system").strip() and not any(message.role == "system" for message in messages):
-        messages.insert(0, Message("system", text("system")))
-    return messages
+    return Conversation(record, columns).messages
 
 
-def _messages(record: Record, column: str) -> list[Message]:
-    entries = record.fields[column] or []
-    if isinstance(entries, str):  # as in a CSV file
+class Conversation:
+    """Columns are taken out of `unread` as they are used, so that none can be passed over unremarked."""
+
+    def __init__(self, record: Record, columns: Mapping[str, str], is_first_reader: bool = False) -> None:
+        self._record, self._columns, self._is_first_reader = record, columns, is_first_reader
+        self.unread = dict(record.fields)
+        self.remarks: list[str] = []
+        self.messages = self._turns()
+        self._add_system_column()
+        if self.unread and not is_first_reader:
+            self._refuse_other_kinds_of_data()
+        self.remarks += record.remarks_on(self.unread)
+
+    def _take(self, part: str) -> Any:
+        self.unread.pop(self._columns[part], None)
+        return self._record.fields[self._columns[part]]
+
+    def _take_text(self, part: str) -> str:
+        return self._record.text(self._take(part), self._columns[part]) if part in self._columns else ""
+
+    def _turns(self) -> list[Message]:
+        if "messages" in self._columns:
+            return self._take_messages("messages")
+        if self._holds_messages("prompt"):
+            prompt = [replace(message, trained=False) for message in self._take_messages("prompt")]
+            if self._holds_messages("completion"):
+                return prompt + self._take_messages("completion")
+        else:
+            request = "\n\n".join(text for text in map(self._take_text, ("prompt", "input")) if text.strip())
+            prompt = [*self._take_history(), Message("user", request)]
+        return [*prompt, Message("assistant", self._take_text("completion"), trained=True)]
+
+    def _holds_messages(self, part: str) -> bool:
+        return isinstance(self._record.fields[self._columns[part]], list)
+
+    def _take_history(self) -> list[Message]:
+        """Earlier turns, as pairs or as messages. Any other column of that name is left unread."""
+        history = None if self._is_first_reader else _as_list(self.unread.get("history"))
+        if history is None:
+            return []
+        if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            turns = (turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True))
+            history = [{"role": role, "content": text} for role, text in turns]
+        if not all(isinstance(entry, Mapping) for entry in history):
+            return []
+        del self.unread["history"]
+        return [self._message(entry, number) for number, entry in enumerate(history, start=1)]
+
+    def _add_system_column(self) -> None:
+        if "system" not in self._columns:
+            return
+        column = self._columns["system"]
+        text = self._record.text(self._record.fields[column], column)
+        own = [message.content for message in self.messages if message.role == "system"]
+        if text.strip() and not own:
+            self.messages.insert(0, Message("system", text))
+        if text in own or not own:
+            self._take("system")
+
+    def _refuse_other_kinds_of_data(self) -> None:
+        for column in _MEDIA:
+            if not is_empty(self.unread.get(column)):
+                raise self._record.error(
+                    f'this row has "{column}", but only text can be trained, and its answer would be learnt without '
+                    "that. Remove such rows, or the column if the answers do not depend on it."
+                )
+        for column in _VERDICTS:
+            verdict = str(self.unread.get(column)).lower()
+            if verdict == "false":
+                raise self._record.error(
+                    f'this row has "{column}": false, which marks a response to avoid, and here it would be taught. '
+                    "Keep only the rows in which it is true, or remove the column if it means something else."
+                )
+            if verdict == "true":
+                del self.unread[column]
+
+    def _take_messages(self, part: str) -> list[Message]:
+        entries = _as_list(self._take(part) or [], json.loads if self._is_first_reader else JSON_DECODER.decode)
+        if entries is None or not all(isinstance(entry, Mapping) for entry in entries):
+            example = '[{"role": ..., "content": ...}]'
+            raise self._record.error(f'"{self._columns[part]}" must be a JSON list of messages, such as {example}.')
+        return [self._message(entry, number) for number, entry in enumerate(entries, start=1)]
+
+    def _message(self, written: Mapping[str, Any], number: int) -> Message:
+        record, entry = self._record, lower_keys(written)
+        keys = next((keys for keys in (("role", "content"), ("from", "value")) if entry.keys() >= set(keys)), None)
+        if entry.get("tool_calls") or entry.get("function_call"):
+            raise record.error(f"message {number} calls a tool, which is not supported. Write the call as its content.")
+        if keys is None:
+            raise record.error(f'message {number} needs "role" and "content", or "from" and "value".')
+        speaker = record.text(entry.pop(keys[0]), keys[0])
+        role = _ROLES.get(speaker.strip().lower())
+        if role is None:
+            raise record.error(f'message {number} has the role {quoted(speaker)}. Use "system", "user" or "assistant".')
+        content = self._content(entry.pop(keys[1]), keys[1], number)
+        return Message(role, content, self._is_trained(role, entry), self._extras(entry, written, number))
+
+    def _content(self, content: Any, key: str, number: int) -> str:
+        if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+            return self._record.text(content, key)
+        texts = []
+        for part in map(dict, content):
+            if (kind := part.pop("type", None)) != "text":
+                raise self._record.error(
+                    f'message {number} has a part of type {quoted(str(kind))}, and only "text" can be trained. '
+                    "Remove such rows."
+                )
+            name = "value" if is_empty(part.get("text")) and not self._is_first_reader else "text"
+            texts.append(self._record.text(part.pop(name, None), name))
+            self.remarks += _unread_keys(part, "a part of a message")
+        return "".join(texts)
+
+    def _is_trained(self, role: str, entry: dict[str, Any]) -> bool:
+        if self._is_first_reader:
+            return role == "assistant" and entry.pop("weight", None) not in (0, "0", "0.0")
+        is_trained = role == "assistant"
+        for key, if_left_out in MARKS.items():
+            if is_empty(value := entry.get(key)):
+                continue
+            truth = _TRUTH.get(str(value).strip().lower())
+            if truth is None:
+                self.remarks.append(f'"{key}" is neither 0 nor 1 in a message, and is not applied')
+            elif truth == if_left_out:
+                is_trained = False
+            elif role != "assistant":
+                self.remarks.append(f'"{key}" asks that a {role} message be trained, but only responses are')
+        return is_trained
+
+    def _extras(self, entry: dict[str, Any], written: Mapping[str, Any], number: int) -> dict[str, Any]:
+        """With their keys as they were spelled, and their numbers as numbers."""
+        if not entry:
+            return {}
+        record = self._record
+        if self._is_first_reader:
+            self.remarks += _unread_keys(entry, "a message")
+            return {}
+        if media := [key for key in _MEDIA if not is_empty(entry.get(key))]:
+            raise record.error(f'message {number} has "{media[0]}", but only text can be trained. Remove such rows.')
+        spellings = {str(key).strip().lower(): key for key in written}
+        extras = {spellings.get(key, key): value for key, value in entry.items()}
+        self.remarks += _unread_keys({key: extras.pop(key, None) for key in ("role", "content")}, "a message")
+
+        def checked(text: str) -> Any:
+            return json.loads(text[:1000]) if isinstance(text, Number) else record.text(text, f"message {number}")
+
+        return _map_texts(extras, checked)
+
+
+def _unread_keys(entry: Mapping[str, Any], of_what: str) -> list[str]:
+    return [f"the key {quoted(key)} of {of_what} is not read" for key, value in entry.items() if not is_empty(value)]
+
+
+def _as_list(value: Any, decode: Callable[[str], Any] = JSON_DECODER.decode) -> list[Any] | None:
+    if isinstance(value, str):  # as in a CSV file
         try:
-            entries = json.loads(entries)
+            value = decode(value)
         except (ValueError, RecursionError):
-            entries = None
-    if not isinstance(entries, list | tuple) or not all(isinstance(entry, Mapping) for entry in entries):
-        raise record.error(f'"{column}" must be a JSON list of messages, such as [{{"role": ..., "content": ...}}].')
-    return [_message(record, lower_keys(entry), number) for number, entry in enumerate(entries, start=1)]
-
-
-def _message(record: Record, entry: dict[str, Any], number: int) -> Message:
-    keys = next((keys for keys in (("role", "content"), ("from", "value")) if entry.keys() >= set(keys)), None)
-    if entry.get("tool_calls") or entry.get("function_call"):
-        raise record.error(f"message {number} calls a tool, which is not supported. Write the call as its content.")
-    if keys is None:
-        raise record.error(f'message {number} needs "role" and "content", or "from" and "value".')
-    speaker, content = record.text(entry[keys[0]], keys[0]), entry[keys[1]]
-    role = _ROLES.get(speaker.strip().lower())
-    if role is None:
-        raise record.error(f'message {number} has the role "{speaker[:40]}". Use "system", "user" or "assistant".')
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(record.text(part.get("text"), "text") for part in content)
-    left_out = entry.get("weight") in (0, "0", "0.0")  # OpenAI's mark for a response that is only context
-    return Message(role, record.text(content, keys[1]), trained=role == "assistant" and not left_out)
+            return None
+    return list(value) if isinstance(value, list | tuple) else None

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from torchtitan_ext.data.account import SPELLED_OUT, Account
+from torchtitan_ext.data.selection import Selection
 from torchtitan_ext.data.tokenizer import Tokenizer
 
 PIECE_CHARS = 1 << 16
@@ -30,6 +32,22 @@ class Corpus:
     shards: Sequence[Shard]
     fingerprint: str
     countable: bool = True  # whether it is finite and near enough to be read through just to count it
+    account: Account = field(default_factory=Account)  # which reading the shards adds to
+    selection: Selection | None = None
+
+    def noting_special_tokens(self, tokenizer: Tokenizer) -> "Corpus":
+        def noted(document: Document, where: str) -> Iterator[str]:
+            is_noted = False
+            for chunk in document:
+                if not is_noted and (is_noted := tokenizer.spells_out_a_token(chunk)):
+                    self.account.note(where, [SPELLED_OUT])
+                yield chunk
+
+        def read(shard: Shard, name: object) -> Iterator[Document]:
+            return (noted(document, f"{name}, document {number}") for number, document in enumerate(shard(), start=1))
+
+        names = self.selection.files if self.selection else [self.name] * len(self.shards)
+        return replace(self, shards=[partial(read, *pair) for pair in zip(self.shards, names, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -60,12 +78,13 @@ def tokenize(pieces: Sequence[Piece], tokenizer: Tokenizer) -> list[np.ndarray]:
     arrays = []
     for piece, ids in zip(pieces, tokenizer.encode_many(texts), strict=True):
         if piece.starts_document:
-            ids = bos + ids
+            ids = ids if ids[:1] == bos else bos + ids  # the text may have its own, if those are read as tokens
         elif ids[: len(lead_in)] == lead_in:
             ids = ids[len(lead_in) :]
         else:  # cut inside a word, with which the lead-in has merged
             ids = tokenizer.encode(piece.text)
-        arrays.append(np.array(ids + eos if piece.ends_document else ids, dtype=np.int64))
+        arrays.append(np.array(ids + eos if piece.ends_document and ids[-1:] != eos else ids, dtype=np.int64))
+        tokenizer.check_within_model(arrays[-1], "The text")
     return arrays
 
 

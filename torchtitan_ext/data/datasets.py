@@ -1,22 +1,24 @@
 """The data sets that `training.dataset` can name: ours, and those that extensions add."""
 
-import difflib
 import hashlib
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from torchtitan_ext.config.sections.data import TEXT_DATASETS, DataOptions
+from torchtitan_ext.config.sections.data import DataOptions, check_dataset_name
+from torchtitan_ext.data.account import Account
 from torchtitan_ext.data.corpus import Corpus, Document, Shard
 from torchtitan_ext.data.examples import MAX_ROW_CHARS
-from torchtitan_ext.data.files import find_files, fingerprint, format_suffix, text_chunks
+from torchtitan_ext.data.files import WatchedFiles, format_suffix, text_chunks
 from torchtitan_ext.data.hub import hub_shards, is_hub_name
 from torchtitan_ext.data.records import RECORD_SUFFIXES, Record, read_records
+from torchtitan_ext.data.selection import Purpose, Selection, select_files
 from torchtitan_ext.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ NO_DATASETS: Mapping[str, DatasetFactory] = MappingProxyType({})
 MAX_DOCUMENT_ROW_CHARS = 50_000_000
 _C4_SPLITS = {"c4": "train", "c4_validation": "validation"}
 _FINGERPRINT_DOCUMENTS = 100
+_JSON_ROW = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,22 @@ class Chats:
 
     name: str
     records: Iterable[Record]
+    selection: Selection | None = None
 
 
-def find_dataset(options: DataOptions, outside: Mapping[str, DatasetFactory]) -> Corpus | Chats:
+def hub_name(options: DataOptions, outside: Mapping[str, DatasetFactory]) -> str | None:
+    """The repository that the data comes from, if any."""
+    if options.dataset in outside:
+        return None
+    if options.dataset_path:
+        return options.dataset_path if is_hub_name(options.dataset_path) else None
+    return "allenai/c4" if options.dataset in _C4_SPLITS else None
+
+
+def find_dataset(
+    options: DataOptions, outside: Mapping[str, DatasetFactory], purpose: Purpose | None = None
+) -> Corpus | Chats:
+    purpose = replace(purpose or Purpose(), is_first_reader=options.is_first_reader)
     name, location = options.dataset, options.dataset_path
     is_on_hub = name not in outside and is_hub_name(location or "")
     if not is_on_hub and (options.hub_split != "train" or (options.hub_config and name not in _C4_SPLITS)):
@@ -51,19 +67,13 @@ def find_dataset(options: DataOptions, outside: Mapping[str, DatasetFactory]) ->
         )
     if name in outside:
         return _from_factory(name, partial(outside[name], location))
-    if name not in (*TEXT_DATASETS, "sft"):
-        known = [*TEXT_DATASETS, "sft", *outside]
-        nearest = "".join(f'Did you mean "{match}"? ' for match in difflib.get_close_matches(name, known, n=1))
-        raise UserError(
-            f'There is no data set called "{name}". {nearest}training.dataset and validation.dataset take: '
-            f'{", ".join(known)}. A path or a hub data set goes in dataset_path, with "text" or "sft" as the data set.'
-        )
+    check_dataset_name(name, outside)
     if name == "builtin":
         return _builtin()
     if name in _C4_SPLITS:
-        return _c4(_C4_SPLITS[name], options)
+        return _c4(_C4_SPLITS[name], options, purpose)
     if location:
-        return _chats(location, options) if name == "sft" else _text(location, options)
+        return _chats(location, options, purpose) if name == "sft" else _text(location, options, purpose)
     if name != "c4_test":
         raise UserError(f'The data set "{name}" needs training.dataset_path: a file, folder, glob or hub data set.')
     logger.warning("c4_test is a file of torchtitan's and no dataset_path names it, so the built-in text is used.")
@@ -77,32 +87,53 @@ def _builtin() -> Corpus:
     return Corpus("the built-in text (Python's reference)", [partial(zip, texts)], _digest(texts))
 
 
-def _c4(split: str, options: DataOptions) -> Corpus:
+def _c4(split: str, options: DataOptions, purpose: Purpose) -> Corpus:
     if not options.dataset_path:
         return _hub_text("allenai/c4", options.hub_config or "en", split, options)
     clone = Path(options.dataset_path).expanduser() / (options.hub_config or "en")  # it has both splits in a folder
-    return _text(str(clone / f"c4-{split}.*") if clone.is_dir() else options.dataset_path, options)
+    return _text(str(clone / f"c4-{split}.*") if clone.is_dir() else options.dataset_path, options, purpose)
 
 
-def _text(location: str, options: DataOptions) -> Corpus:
+def _text(location: str, options: DataOptions, purpose: Purpose) -> Corpus:
     if is_hub_name(location):
         return _hub_text(location, options.hub_config, options.hub_split, options)
-    files = find_files(location, (".txt", *RECORD_SUFFIXES))
+    selection = select_files(location, (".txt", *RECORD_SUFFIXES), purpose)
+    files, account = WatchedFiles(selection.files), Account()
 
     def documents(path: Path) -> Iterable[Document]:
         if format_suffix(path) not in RECORD_SUFFIXES:
-            return [text_chunks(path)]
-        return _documents(partial(read_records, path, options.max_row_chars or MAX_DOCUMENT_ROW_CHARS), options)
+            return [files.watching(path, _plain_text(path, account))]
+        records = read_records(path, options.max_row_chars or MAX_DOCUMENT_ROW_CHARS, options.is_first_reader)
+        return _documents(lambda: files.watching(path, records), options, account)
 
-    return Corpus(_name(location, files), [partial(documents, path) for path in files], fingerprint(files))
+    shards = [partial(documents, path) for path in selection.files]
+    return Corpus(_name(location, selection.files), shards, files.fingerprint, account=account, selection=selection)
+
+
+def _plain_text(path: Path, account: Account) -> Iterator[str]:
+    for index, chunk in enumerate(text_chunks(path)):
+        if index == 0 and (kind := _mistaken_for_text(path, chunk)):
+            remark = f"the file looks like {kind}, but is trained as raw text. To read its rows, rename it to end in"
+            account.note(str(path), [f"{remark} {'.jsonl' if kind == 'JSON Lines' else '.csv'}"])
+        if index == 0 and "\0" in chunk:
+            account.note(str(path), ["the file has NUL characters, so it may not be text in UTF-8. Save it as that"])
+        yield chunk
+
+
+def _mistaken_for_text(path: Path, head: str) -> str | None:
+    if _JSON_ROW.match(head):
+        return "JSON Lines"
+    return "a table" if {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes} else None
 
 
 def _hub_text(name: str, config: str | None, split: str, options: DataOptions) -> Corpus:
-    shards = [partial(_documents, read, options) for read in hub_shards(name, config, split)]
-    return Corpus(f"{name} ({split})", shards, _stream_fingerprint(shards), countable=False)
+    readers, account = hub_shards(name, config, split, options.hub_revision), Account()
+    fingerprint = _stream_fingerprint([partial(_documents, read, options, Account()) for read in readers])
+    shards = [partial(_documents, read, options, account) for read in readers]
+    return Corpus(f"{name} ({split})", shards, fingerprint, countable=False, account=account)
 
 
-def _documents(read: Callable[[], Iterable[Record]], options: DataOptions) -> Iterator[Document]:
+def _documents(read: Callable[[], Iterable[Record]], options: DataOptions, account: Account) -> Iterator[Document]:
     column = options.column_map.get("text", "text").lower()
     for record in read():
         if column not in record.fields:
@@ -110,16 +141,18 @@ def _documents(read: Callable[[], Iterable[Record]], options: DataOptions) -> It
                 f'expected a column "{column}", but found {record.column_names()}. Name yours with '
                 'data.columns = ["text=NAME"], or use the data set "sft" for instructions and chats.'
             )
+        if len(record.fields) > 1:
+            account.note(record.where, record.remarks_on(name for name in record.fields if name != column))
         yield [record.text(record.fields[column], column)]
 
 
-def _chats(location: str, options: DataOptions) -> Chats:
+def _chats(location: str, options: DataOptions, purpose: Purpose) -> Chats:
     if is_hub_name(location):
-        shards = hub_shards(location, options.hub_config, options.hub_split)
+        shards = hub_shards(location, options.hub_config, options.hub_split, options.hub_revision)
         return Chats(f"{location} ({options.hub_split})", (record for read in shards for record in read()))
-    files = find_files(location, RECORD_SUFFIXES)
-    records = (record for path in files for record in read_records(path, options.max_row_chars or MAX_ROW_CHARS))
-    return Chats(_name(location, files), records)
+    selection, max_chars = select_files(location, RECORD_SUFFIXES, purpose), options.max_row_chars or MAX_ROW_CHARS
+    records = (record for path in selection.files for record in read_records(path, max_chars, options.is_first_reader))
+    return Chats(_name(location, selection.files), records, selection)
 
 
 def _from_factory(name: str, make_items: Callable[[], Iterable[Any]]) -> Corpus | Chats:

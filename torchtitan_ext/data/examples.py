@@ -5,23 +5,25 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 
 from torchtitan_ext.config.sections.data import DataOptions
+from torchtitan_ext.data.account import Account
 from torchtitan_ext.data.chat import ChatFormat, Rendered
-from torchtitan_ext.data.conversations import Message, choose_columns, conversation_of
+from torchtitan_ext.data.conversations import Conversation, Message, choose_columns
 from torchtitan_ext.data.order import Run
 from torchtitan_ext.data.records import Record, too_long
 from torchtitan_ext.errors import UserError
 
 MAX_ROW_CHARS = 1_000_000
-_ROWS_PER_CALL = 256
+_ROWS_PER_CALL, _CHARS_PER_CALL = 256, 1 << 18  # the tokenizer holds over a hundred bytes for each character
+_CHARS_PER_TURN = 50  # that a template adds, roughly
 _NO_RESPONSE = "no response, or an empty one"
 _NO_PROMPT = "no prompt"
 _PROMPT_TOO_LONG = "the prompt alone fills the sequence"
 _TOO_LONG = "longer than a sequence"
+_TAIL_IS_CUT = "what follows the last response does not fit in the sequence, and is cut"
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Tally:
     unused_columns: set[str] = field(default_factory=set)
     uncut_lengths: array = field(default_factory=lambda: array("i"))  # in tokens, of each row that was tokenized
     trained_tokens: int = 0
+    account: Account = field(default_factory=Account)
 
     def drop(self, where: str, reason: str) -> None:
         self.dropped[reason] += 1
@@ -46,17 +49,26 @@ class Tally:
         return cut + [f"{n:,} dropped: {why} (first at {self.first_dropped[why]})" for why, n in self.dropped.items()]
 
 
+@dataclass
+class _Row:
+    where: str
+    messages: list[Message]
+    chars: int
+    remarks: list[str]
+
+
 class Examples:
     """All the tokens in one array, four bytes each. A trained token is stored with its bits inverted."""
 
     def __init__(self, records: Iterable[Record], chat: ChatFormat, options: DataOptions, seq_len: int) -> None:
         self._tokens, self._offsets = array("i"), array("q", [0])
         self.tally = Tally()
-        rendered = self._render(records, chat, options)
-        while group := list(islice(rendered, _ROWS_PER_CALL)):
-            places, conversations = zip(*group, strict=True)
-            for where, run in zip(places, chat.encode(conversations), strict=True):
-                self._add(where, run, seq_len + 1, may_cut=options.long_examples == "cut")
+        rows = (row for record in records if (row := self._read(record, options)))
+        for group in _groups(rows):
+            conversations = _render(group, chat)
+            for row, rendered, run in zip(group, conversations, chat.encode(conversations), strict=True):
+                row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
+                self._add(row, run, seq_len + 1, may_cut=options.long_examples == "cut")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -74,38 +86,56 @@ class Examples:
         digest.update(self._tokens)
         return digest.hexdigest()[:16]
 
-    def _render(
-        self, records: Iterable[Record], chat: ChatFormat, options: DataOptions
-    ) -> Iterator[tuple[str, Rendered]]:
-        column_map, max_chars = options.column_map, options.max_row_chars or MAX_ROW_CHARS
-        for record in records:
-            self.tally.rows += 1
-            columns = choose_columns(record, column_map)
-            self.tally.unused_columns |= record.fields.keys() - columns.values()
-            messages = conversation_of(record, columns)
-            if sum(len(message.content) for message in messages) > max_chars:
-                raise too_long(record.where, max_chars)
-            if reason := _nothing_to_learn(messages):
-                self.tally.drop(record.where, reason)
-                continue
-            try:
-                yield record.where, chat.render(messages)
-            except UserError as error:
-                raise record.error(str(error)) from None
+    def _read(self, record: Record, options: DataOptions) -> _Row | None:
+        self.tally.rows += 1
+        try:
+            conversation = Conversation(record, choose_columns(record, options.column_map), options.is_first_reader)
+        except RecursionError:
+            raise record.error("this row is nested too deeply to be read. Remove it.") from None
+        self.tally.unused_columns |= conversation.unread.keys()
+        messages, max_chars = conversation.messages, options.max_row_chars or MAX_ROW_CHARS
+        if (chars := sum(len(text) for message in messages for text in message.texts())) > max_chars:
+            raise too_long(record.where, max_chars)
+        if reason := _nothing_to_learn(messages):
+            self.tally.drop(record.where, reason)
+            return None
+        return _Row(record.where, messages, chars, conversation.remarks)
 
-    def _add(self, where: str, run: Run, max_tokens: int, *, may_cut: bool) -> None:
+    def _add(self, row: _Row, run: Run, max_tokens: int, *, may_cut: bool) -> None:
         self.tally.uncut_lengths.append(len(run.tokens))
         tokens, trained = run.tokens[:max_tokens], run.trained[:max_tokens]
         is_cut, trained_tokens = bool(run.trained[max_tokens:].any()), int(np.count_nonzero(trained[1:]))
         if not trained_tokens:
-            self.tally.drop(where, _PROMPT_TOO_LONG)
+            self.tally.drop(row.where, _PROMPT_TOO_LONG)
         elif is_cut and not may_cut:
-            self.tally.drop(where, _TOO_LONG)
+            self.tally.drop(row.where, _TOO_LONG)
         else:
+            loses_tail = not row.messages[-1].trained and len(tokens) < len(run.tokens) and not is_cut
+            self.tally.account.note(row.where, row.remarks + [_TAIL_IS_CUT] * loses_tail)
             self.tally.cut += is_cut
             self.tally.trained_tokens += trained_tokens
             self._tokens.frombytes(np.where(trained, ~tokens, tokens).tobytes())
             self._offsets.append(len(self._tokens))
+
+
+def _groups(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    group, chars = [], 0
+    for row in rows:
+        group.append(row)
+        chars += row.chars + _CHARS_PER_TURN * len(row.messages)
+        if chars >= _CHARS_PER_CALL or len(group) == _ROWS_PER_CALL:
+            yield group
+            group, chars = [], 0
+    yield group
+
+
+def _render(rows: Sequence[_Row], chat: ChatFormat) -> list[Rendered]:
+    try:
+        return chat.render_all([row.messages for row in rows])
+    except UserError as error:
+        if len(rows) == 1:
+            raise UserError(f"{rows[0].where}: {error}") from None
+    return [rendered for row in rows for rendered in _render([row], chat)]  # to find the row that is at fault
 
 
 def _nothing_to_learn(messages: Sequence[Message]) -> str | None:

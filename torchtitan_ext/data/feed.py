@@ -4,8 +4,9 @@ Every rank works out the whole step's rows and keeps its share. So no collective
 not depend on the number of ranks.
 """
 
+import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,12 +14,16 @@ import numpy as np
 import torch
 
 from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
+from torchtitan_ext.data import hub
 from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
 from torchtitan_ext.data.datasets import NO_DATASETS, DatasetFactory
 from torchtitan_ext.data.opening import open_held_out, open_training
 from torchtitan_ext.data.order import Order, Position, Row
 from torchtitan_ext.data.packing import ExampleOrder
 from torchtitan_ext.data.tokenizer import Tokenizer
+
+_NEXT_IS_UNREADABLE = "next_is_unreadable"
+_PATIENCE_SECONDS = 5  # of a save, to learn whether the next batch can be read
 
 
 @dataclass(frozen=True)
@@ -66,25 +71,44 @@ class Feed:
 
     def __init__(self, order: Order, share: _Share, settings: dict[str, str | int | bool]) -> None:
         self._order, self._share, self._settings = order, share, settings
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="feed")
+        self._closed = threading.Event()
+        self._worker = ThreadPoolExecutor(1, "feed", initializer=hub.abandoned.set, initargs=(self._closed,))
         self.description = order.description
         self.marker_token_ids = order.marker_token_ids
         self.has_chats = isinstance(order, ExampleOrder)
         self.load_state_dict({})
 
     def next_batch(self) -> Batch:
-        batch, self._position = (self._upcoming or self._prepare()).result()
-        self._upcoming = self._prepare()
+        batch, position = (self._upcoming or self._prepare()).result()
+        self._previous, self._position, self._upcoming = self._position, position, self._prepare()
         return batch
+
+    def is_ready(self, timeout_seconds: float) -> bool:
+        """Waits for the next batch, and raises its error if it cannot be read."""
+        self._upcoming = self._upcoming or self._prepare()
+        return bool(wait([self._upcoming], timeout_seconds).done and self._upcoming.result())
+
+    def put_back(self) -> None:
+        """The last batch was not trained on."""
+        self.load_state_dict(self._previous)
 
     def state_dict(self) -> Position:
         """The position after the last batch that was handed out. The same on every rank."""
-        return dict(self._position)
+        upcoming = self._upcoming
+        is_unreadable = upcoming and wait([upcoming], _PATIENCE_SECONDS).done and upcoming.exception()
+        return self._position | ({_NEXT_IS_UNREADABLE: 1} if is_unreadable else {})
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._position = dict(state)
+        self._position = self._previous = {key: value for key, value in state.items() if key != _NEXT_IS_UNREADABLE}
         self._steps = self._order.steps(self._position, self._share.rows_per_step)
         self._upcoming = None
+
+    def was_mended_after(self, state: Mapping[str, int]) -> bool:
+        """Whether a run stopped at `state` for a fault in the data, and nothing before that place has changed."""
+        return _NEXT_IS_UNREADABLE in state and self._order.leads_to(dict(state))
+
+    def close(self) -> None:
+        self._closed.set()
 
     def identity(self) -> dict[str, str | int | bool]:
         """What must stay the same for a saved position to mean the same data."""
@@ -141,7 +165,9 @@ def open_feed(
         "the share of the data held out": f"{ratio * 100:g}%",
         "debug.seed": seed,
     }
-    share = _Share(rank, ranks, global_batch_size // ranks, seq_len, tokenizer.eos_id, order.packed)
+    if options.parse_special_tokens:
+        settings["data.parse_special_tokens"] = True
+    share = _Share(rank, ranks, global_batch_size // ranks, seq_len, tokenizer.padding_id, order.packed)
     return Feed(order, share, settings)
 
 
@@ -159,5 +185,5 @@ def open_validation(
 ) -> HeldOut:
     """Open the held-out data. A batch's `trained_tokens` counts that batch on all ranks."""
     order = open_held_out(options, validation, tokenizer, seq_len, seed, datasets)
-    share = _Share(rank, ranks, local_batch_size, seq_len, tokenizer.eos_id, order.packed)
+    share = _Share(rank, ranks, local_batch_size, seq_len, tokenizer.padding_id, order.packed)
     return HeldOut(order, share, None if validation.steps == -1 else validation.steps)

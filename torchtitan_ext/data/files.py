@@ -6,25 +6,33 @@ import gzip
 import hashlib
 import io
 import lzma
+import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 from torchtitan_ext.config.text import HEAD_BYTES, detect_encoding
 from torchtitan_ext.errors import UserError
 
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+T = TypeVar("T")
+
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[..., Any]] = {
     (b"\x1f\x8b",): gzip.open,
     tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
     (b"\xfd7zXZ",): lzma.open,
+    (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"): zstd.open,  # pzstd begins with a frame that is skipped
 }
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive or an Office file. Unpack it, or save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"%PDF-": "a PDF. Extract its text first",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
@@ -97,6 +105,36 @@ def fingerprint(files: Sequence[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
+class WatchedFiles:
+    """Files that are read again and again in a run, and must stay what they were when it began."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files, self._stamps = files, {path: _stamp(path) for path in files}
+        self.fingerprint = fingerprint(files)
+
+    def watching(self, path: Path, items: Iterable[T]) -> Iterator[T]:
+        """What is read from `path`, as long as it has not changed."""
+        self._check(path)
+        for item in items:
+            self._check(path)
+            yield item
+        self._check(path)
+
+    def _check(self, path: Path) -> None:
+        if _stamp(path) == self._stamps[path]:
+            return
+        stamps = {file: _stamp(file) for file in self._files}
+        if fingerprint(self._files) != self.fingerprint:  # else it was only touched, or copied back
+            raise UserError(f"{path} has changed during the run. Put it back as it was, or start a new run on it.")
+        self._stamps = stamps
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    with _explaining_errors(path):
+        status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _open_bytes(path: Path) -> BinaryIO:
     with path.open("rb") as file:
         head = file.read(16)
@@ -107,7 +145,7 @@ def _open_bytes(path: Path) -> BinaryIO:
 def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise UserError(f"Cannot read {path}: {cause}.") from None
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
@@ -12,6 +13,7 @@ from torchtitan_ext.data.examples import Examples, Tally
 from torchtitan_ext.data.order import Order
 from torchtitan_ext.data.packing import ExampleOrder
 from torchtitan_ext.data.records import Record
+from torchtitan_ext.data.selection import Purpose
 from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.data.windows import TextOrder
 from torchtitan_ext.errors import UserError
@@ -20,6 +22,7 @@ from torchtitan_ext.progress import track
 logger = logging.getLogger(__name__)
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_SURVEYED_DOCUMENTS, _SURVEYED_CHARS = 1000, 1 << 22  # of a text, at the start; the rest is met as it is trained on
 
 
 def open_training(
@@ -29,10 +32,12 @@ def open_training(
     seq_len: int,
     seed: int,
     datasets: Mapping[str, DatasetFactory],
+    checks_all: bool = False,
 ) -> Order:
-    """The training data, less what `validation` splits off."""
+    """The training data, less what `validation` splits off. With `checks_all`, a text is read through first."""
     ratio = validation.share_split_off(options) if validation else 0.0
-    return _open(options, tokenizer, seq_len, seed, datasets, split_ratio=ratio, held_out=False)
+    purpose = Purpose(held_out_elsewhere=validation.dataset_path if validation and validation.enable else None)
+    return _open(options, tokenizer, seq_len, seed, datasets, ratio, purpose, checks_all)
 
 
 def open_held_out(
@@ -42,11 +47,12 @@ def open_held_out(
     seq_len: int,
     seed: int,
     datasets: Mapping[str, DatasetFactory],
+    checks_all: bool = False,
 ) -> Order:
     """The data that `validation` names, or else what it splits off. Never shuffled."""
     own = validation.held_out(options)
     ratio = 0.0 if own else validation.split_ratio
-    return _open(own or options, tokenizer, seq_len, seed, datasets, split_ratio=ratio, held_out=True)
+    return _open(own or options, tokenizer, seq_len, seed, datasets, ratio, Purpose(is_held_out=True), checks_all)
 
 
 def _open(
@@ -55,31 +61,64 @@ def _open(
     seq_len: int,
     seed: int,
     datasets: Mapping[str, DatasetFactory],
-    *,
     split_ratio: float,
-    held_out: bool,
+    purpose: Purpose,
+    checks_all: bool,
 ) -> Order:
-    dataset = find_dataset(options, datasets)
+    held_out = purpose.is_held_out
+    is_opened_again = held_out and split_ratio > 0  # it is a part of the training files, which have been remarked on
+    dataset = find_dataset(options, datasets, Purpose() if is_opened_again else purpose)
+    if dataset.selection and not is_opened_again:
+        for note in dataset.selection.notes:
+            logger.info("%s", note)
+        for warning in dataset.selection.warnings:
+            logger.warning("%s", warning)
+    if options.parse_special_tokens:
+        tokenizer = replace(tokenizer, parses_special_tokens=True)
     shuffle = not held_out and (isinstance(dataset, Chats) if options.shuffle is None else options.shuffle)
     name = dataset.name + (" (held out)" if held_out else " (less what is held out)" if split_ratio else "")
     if isinstance(dataset, Corpus):
+        dataset = dataset.noting_special_tokens(tokenizer)
+        if not is_opened_again:
+            _survey(dataset, checks_all)
         readers = piece_readers(dataset, tokenizer)
         if split_ratio:
             head, rest = split_off_head(readers, split_ratio)
             readers = head if held_out else rest
         return TextOrder(replace(dataset, name=name), readers, tokenizer, seq_len, shuffle, seed)
 
-    chat = ChatFormat(tokenizer, template_for(tokenizer, options))
+    chat = ChatFormat(tokenizer, template_for(tokenizer, options), options.is_first_reader)
     records = _side(dataset.records, split_ratio, held_out) if split_ratio else dataset.records
     examples = Examples(track(records, "Tokenizing rows"), chat, options, seq_len)
     if not examples:
         raise _nothing_left(name, examples.tally, "validation.seq_len" if held_out else "training.seq_len")
     if losses := examples.tally.losses():
         logger.warning("Of the %s rows of %s: %s.", f"{examples.tally.rows:,}", name, "; ".join(losses))
-    if examples.tally.unused_columns and not held_out:
-        logger.info("Columns that are not read: %s.", ", ".join(sorted(examples.tally.unused_columns)[:20]))
+    examples.tally.account.warn(name)
     template_name = _template_name(tokenizer, options)
     return ExampleOrder(name, examples, seq_len, shuffle, seed, options.packing, template_name, chat.marker_token_ids)
+
+
+def _survey(corpus: Corpus, checks_all: bool) -> None:
+    """Read the start of a text, or all of it, to count what will not be trained as it is written."""
+    documents = chars = 0
+    is_whole = False
+    # A bad row further on is no reason not to train on those before it.
+    with suppress(*() if checks_all else [UserError]):
+        everything = (document for read in corpus.shards for document in read())
+        for document in track(everything, "Checking documents") if checks_all else everything:
+            documents += 1
+            for chunk in document:
+                if (chars := chars + len(chunk)) >= _SURVEYED_CHARS and not checks_all:
+                    break
+            if not checks_all and (documents >= _SURVEYED_DOCUMENTS or chars >= _SURVEYED_CHARS):
+                break
+        else:
+            is_whole = True
+    if checks_all:
+        logger.info(f"All {documents:,} documents of {corpus.name} can be read: {chars:,} characters.")
+    corpus.account.warn(corpus.name + ("" if is_whole else f" (counted in its first {documents:,} documents)"))
+    corpus.account.warns_at_once = True
 
 
 def _side(records: Iterable[Record], ratio: float, held_out: bool) -> Iterator[Record]:

@@ -32,6 +32,9 @@ class Order(Protocol):
     def steps(self, start: Position, rows_per_step: int) -> Iterator[tuple[list[Row], Position]]:
         """Without end: each step's rows (fewer at the end of an epoch), and the position after them."""
 
+    def leads_to(self, position: Position) -> bool:
+        """For data that is no longer what a run had: whether it is the same as far as `position`."""
+
     def one_pass(self) -> Iterator[Row]:
         """All the data once."""
 

@@ -78,6 +78,9 @@ class ExampleOrder:
                 yield [self._row(row) for row in step], {"epoch": epoch, "row": first + len(step)}
             first_row = 0
 
+    def leads_to(self, position: Position) -> bool:
+        return False  # any change may move every example
+
     def one_pass(self) -> Iterator[Row]:
         return map(self._row, self._rows(0))
 

@@ -8,13 +8,16 @@ import numpy as np
 from torchtitan_ext.data.order import Order, Run
 from torchtitan_ext.data.packing import ExampleOrder
 from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.windows import TextOrder
 
 
 def preview(order: Order, tokenizer: Tokenizer, shown: int) -> dict[str, Any]:
     """The first `shown` examples of the file, with figures on all of them; or the first windows of a text."""
     if not isinstance(order, ExampleOrder):
+        remarks = order.corpus.account.as_json() if isinstance(order, TextOrder) else []
         rows, _ = next(order.steps({}, max(shown, 1)))
-        return {"description": order.description, "samples": [_sample(row[0], tokenizer) for row in rows[:shown]]}
+        samples = [_sample(row[0], tokenizer) for row in rows[:shown]]
+        return {"description": order.description, "samples": samples, "remarks": remarks}
     examples, tally = order.examples, order.examples.tally
     return {
         "description": order.description,
@@ -28,6 +31,7 @@ def preview(order: Order, tokenizer: Tokenizer, shown: int) -> dict[str, Any]:
             for reason, rows in tally.dropped.items()
         ],
         "unused_columns": sorted(tally.unused_columns),
+        "remarks": tally.account.as_json(),
         "trained_tokens": tally.trained_tokens,
         "sequences": order.rows_in_first_epoch,
         "packing_efficiency": order.fill,
@@ -43,7 +47,16 @@ def _sample(run: Run, tokenizer: Tokenizer) -> dict[str, Any]:
         text = tokenizer.decode(ids[:tokens_done])  # from the start, since some decoders drop a leading space
         segments.append({"text": text[chars_done:], "trained": is_trained})
         chars_done = len(text)
-    return {"segments": segments, "token_ids": ids, "trained": trained}
+    return {"segments": segments, "token_ids": ids, "trained": trained, "spelled_out": _spelled_out(ids, tokenizer)}
+
+
+def _spelled_out(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Where the text has the letters of a special token, and not the token."""
+    pattern, special_ids, are_real = tokenizer.special_pattern, set(tokenizer.special_tokens.values()), []
+    for is_special, group in groupby(ids, special_ids.__contains__):
+        are_real += [is_special] * len(pattern.findall(tokenizer.decode(list(group))))
+    matches = pattern.finditer(tokenizer.decode(ids))
+    return [match.start() for match, is_real in zip(matches, are_real, strict=False) if not is_real]
 
 
 def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:

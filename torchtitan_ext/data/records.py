@@ -1,23 +1,42 @@
-"""The rows of JSON, JSON Lines, CSV and Parquet files, one at a time, each with its place in the file."""
+"""The rows of JSON, JSON Lines, CSV, Parquet and Arrow files, one at a time, each with its place in the file."""
 
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from torchtitan_ext.data.files import format_suffix, open_text
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, optional_import, quoted
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-RECORD_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+RECORD_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow")
+MAX_TABLE_CHARS = 100_000_000
 _READ_CHARS = 1 << 16
 _LONGEST_LITERAL_CHARS = 12  # an error this near the end of the buffer may be a cut `-Infinity` or `\uXXXX`
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were concatenated have byte order marks inside
 _WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[\s*(?=\{)', re.IGNORECASE)
+# pandas writes one object: by default of columns, each an object of row numbers, or else of row numbers.
+_PANDAS_TABLE = re.compile(r'\{\s*(?:(?P<by_row>"\d+"\s*:\s*\{)|"[^"]*"\s*:\s*\{\s*"\d+"\s*:)')
+
+
+class Number(str):
+    """A JSON number as it was spelled, so that 2.50 as an answer is the same as in a CSV file."""
+
+
+def _keeping_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The last of a key's values counts, as everywhere. The others get names by which they can be reported."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        fields |= {f"{key} (repeated)": value for key, value in pairs if not is_empty(value) and value != fields[key]}
+    return fields
+
+
+JSON_DECODER = json.JSONDecoder(object_pairs_hook=_keeping_repeats, parse_int=Number, parse_float=Number, strict=False)
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,7 @@ class Record:
             except UnicodeEncodeError as error:
                 half = ascii(value[error.start])
                 raise self.error(f'"{name}" has {half}, which is half of a character. Remove it.') from None
-            return value
+            return str(value)
         if isinstance(value, list | tuple | dict | bytes):
             kind = "an object" if isinstance(value, dict) else "binary" if isinstance(value, bytes) else "a list"
             raise self.error(f'"{name}" is {kind}, where text is expected. Make it a string.')
@@ -49,11 +68,21 @@ class Record:
         return json.dumps(value) if isinstance(value, bool) else str(value)
 
     def column_names(self) -> str:
-        return ", ".join(f'"{name[:40]}"' for name in list(self.fields)[:20]) or "none"
+        return ", ".join(map(quoted, list(self.fields)[:20])) or "none"
+
+    def remarks_on(self, unread: Iterable[str]) -> list[str]:
+        return [f"the column {quoted(name)} is not read" for name in unread if not is_empty(self.fields[name])]
 
 
 def lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(name).strip().lower(): value for name, value in fields.items()}
+    return _keeping_repeats([(str(name).strip().lower(), value) for name, value in fields.items()])
+
+
+def is_empty(value: Any) -> bool:
+    """Whether nothing is lost with it. Tables fill what a row lacks with null, NaN or nothing."""
+    if isinstance(value, str):
+        return not value.strip()
+    return not value if isinstance(value, list | tuple | dict) else value is None or value != value
 
 
 def too_long(where: str, max_chars: int) -> UserError:
@@ -63,10 +92,10 @@ def too_long(where: str, max_chars: int) -> UserError:
     )
 
 
-def read_records(path: Path, max_chars: int) -> Iterator[Record]:
+def read_records(path: Path, max_chars: int, is_first_reader: bool = False) -> Iterator[Record]:
     suffix = format_suffix(path)
-    if suffix == ".parquet":
-        yield from _parquet_records(path)
+    if suffix in (".parquet", ".arrow"):
+        yield from _table_records(path, suffix)
         return
     with open_text(path) as file:
         looks_like_json = file.read(256).lstrip().startswith(("{", "["))
@@ -74,7 +103,7 @@ def read_records(path: Path, max_chars: int) -> Iterator[Record]:
         if suffix in _JSON_SUFFIXES or (suffix not in RECORD_SUFFIXES and looks_like_json):
             yield from _JsonReader(file, path, max_chars)
         else:
-            yield from _CsvReader(file, path, max_chars)
+            yield from _CsvReader(file, path, max_chars, is_first_reader)
 
 
 class _JsonReader:
@@ -83,17 +112,17 @@ class _JsonReader:
     def __init__(self, file: TextIO, path: Path, max_chars: int) -> None:
         self.file, self.path, self.max_chars = file, path, max_chars
         self.buffer, self.offset, self.line = "", 0, 1
-        # Numbers keep their spelling, so that 2.50 as an answer is the same as in a CSV file.
-        self.decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
     def __iter__(self) -> Iterator[Record]:
         closers = []
         if self._peek() and (wrapper := _WRAPPER.match(self.buffer, self.offset)):
             self._advance(wrapper.end())
             closers = ["}", "]"]
+        elif table := _PANDAS_TABLE.match(self.buffer, self.offset):
+            yield from self._pandas_rows(by_row=bool(table["by_row"]))
         while char := self._peek():
             if char == "{" and closers != ["}"]:
-                yield Record.of(self._where, self._decode())
+                yield Record.of(self._where, self._decode(self.max_chars))
                 continue
             if char == "[" and not closers:
                 closers.append("]")
@@ -105,6 +134,15 @@ class _JsonReader:
             self._advance(self.offset + 1)
         if closers:
             raise UserError(f"{self._where}: the file ends before its closing {closers[-1]}. Was it cut short?")
+
+    def _pandas_rows(self, by_row: bool) -> Iterator[Record]:
+        where, table = self._where, self._decode(max(self.max_chars, MAX_TABLE_CHARS))
+        if not all(isinstance(entry, dict) for entry in table.values()):  # a row that only begins like one
+            yield Record.of(where, table)
+            return
+        for index in table if by_row else dict.fromkeys(index for column in table.values() for index in column):
+            row = table[index] if by_row else {name: column.get(index) for name, column in table.items()}
+            yield Record.of(f"{self.path}, row {index[:40]}", row)
 
     @property
     def _where(self) -> str:
@@ -126,23 +164,23 @@ class _JsonReader:
             if self.offset < len(self.buffer) or not self._read_more():
                 return self.buffer[self.offset : self.offset + 1]
 
-    def _decode(self) -> dict[str, Any]:
+    def _decode(self, max_chars: int) -> dict[str, Any]:
         while True:
             try:
-                fields, end = self.decoder.raw_decode(self.buffer, self.offset)
+                fields, end = JSON_DECODER.raw_decode(self.buffer, self.offset)
                 break
             except RecursionError:
                 raise UserError(f"{self._where}: this row is nested too deeply to be read. Remove it.") from None
             except json.JSONDecodeError as error:
                 line = self.line + self.buffer.count("\n", self.offset, error.pos)
                 cut_off = error.msg.startswith("Unterminated") or len(self.buffer) - error.pos < _LONGEST_LITERAL_CHARS
-                if cut_off and len(self.buffer) - self.offset > self.max_chars:
-                    raise too_long(self._where, self.max_chars) from None
+                if cut_off and len(self.buffer) - self.offset > max_chars:
+                    raise too_long(self._where, max_chars) from None
                 if not (cut_off and self._read_more()):
                     problem = error.msg.removesuffix(" at") + (f" on line {line}" if line != self.line else "")
                     raise UserError(f"{self._where}: this row is not valid JSON ({problem}). Mend it.") from None
-        if end - self.offset > self.max_chars:
-            raise too_long(self._where, self.max_chars)
+        if end - self.offset > max_chars:
+            raise too_long(self._where, max_chars)
         self._advance(end)
         return fields
 
@@ -150,25 +188,29 @@ class _JsonReader:
 class _CsvReader:
     """The first row names the columns, and shows the delimiter."""
 
-    def __init__(self, file: TextIO, path: Path, max_chars: int) -> None:
-        self.file, self.path, self.max_chars = file, path, max_chars
+    def __init__(self, file: TextIO, path: Path, max_chars: int, is_first_reader: bool) -> None:
+        self.file, self.path, self.max_chars, self.is_first_reader = file, path, max_chars, is_first_reader
         self.lines_read, self.row_line, self.row_chars = 0, 1, 0
 
     def __iter__(self) -> Iterator[Record]:
-        header: list[str] = []
-        for cells in self._rows():
-            names = [cell.strip("\ufeff \t").lower() for cell in cells]
-            if not header:
-                header = names
-                if twice := next((name for i, name in enumerate(names) if name and name in names[:i]), None):
-                    raise UserError(f'{self._where}: two columns are called "{twice}". Rename one.')
-            elif any(names[len(header) :]) or len(cells) <= max(i for i, name in enumerate(header) if name):
+        rows = self._rows()
+        header = _as_names(next(rows, []))
+        if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
+            raise UserError(f"{self._where}: two columns are called {quoted(twice)}. Rename one.")
+        # Spreadsheets pad every row. A cell in that padding has slipped there, past a delimiter that was not quoted.
+        named = max((number for number, name in enumerate(header, start=1) if name), default=0)
+        width = len(header) if self.is_first_reader else named
+        columns = [name or f"unnamed {number}" for number, name in enumerate(header, start=1)][:width]
+        for cells in rows:
+            names = _as_names(cells)
+            if any(names[width:]) or len(cells) < named:
+                count = max(number for number, name in enumerate(names, start=1) if name or number <= named)
                 raise UserError(
-                    f"{self._where}: this row has {len(cells)} cell(s), but the header, which must be the first row, "
-                    f"has {len(header)}. Text with a delimiter or a line break in it needs double quotes around it."
+                    f"{self._where}: this row has {count} cell(s), but the header, which must be the first row, "
+                    f"has {named}. Text with a delimiter or a line break in it needs double quotes around it."
                 )
-            elif names != header:  # files that were concatenated repeat it
-                yield Record(self._where, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            if names != header:  # files that were concatenated repeat it
+                yield Record(self._where, dict(zip(columns, cells, strict=False)))
 
     @property
     def _where(self) -> str:
@@ -205,15 +247,35 @@ class _CsvReader:
             yield line
 
 
-def _parquet_records(path: Path) -> Iterator[Record]:
+def _as_names(cells: list[str]) -> list[str]:
+    return [cell.strip("\ufeff \t").lower() for cell in cells]
+
+
+def _table_records(path: Path, suffix: str) -> Iterator[Record]:
+    pyarrow = optional_import("pyarrow", f"Reading {path}", "datasets")
     try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"Reading {path} needs pyarrow: pip install pyarrow") from None
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield Record.of(f"{path}, row {number}", row)
+        batches = _parquet_batches(path) if suffix == ".parquet" else _arrow_batches(path)
+        slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
+        for number, row in enumerate((row for part in slices for row in part.to_pylist()), start=1):
+            yield Record.of(f"{path}, row {number}", row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+        raise UserError(f"Cannot read {path} as {suffix[1:].capitalize()}: {error}") from None
+
+
+def _parquet_batches(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from file.iter_batches(batch_size=256)
+
+
+def _arrow_batches(path: Path) -> Iterator[Any]:
+    """`save_to_disk` writes Arrow's stream format, and other tools its file format."""
+    import pyarrow.ipc
+
+    with path.open("rb") as file:
+        if file.peek(6).startswith(b"ARROW1"):
+            reader = pyarrow.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pyarrow.ipc.open_stream(file)

@@ -1,4 +1,4 @@
-"""Chat templates: our own, and the sandbox in which any is rendered."""
+"""Chat templates: our own, and the Jinja environment in which any is compiled."""
 
 import json
 from datetime import datetime
@@ -9,6 +9,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from torchtitan_ext.errors import UserError
+
+USE_ANOTHER = "Set data.chat_template to `plain`, or to a Jinja file of your own."
 
 # Llama 3.2's template prints today's date. The real one would change the data of a run that resumes tomorrow.
 _TODAY = datetime(2024, 7, 26)

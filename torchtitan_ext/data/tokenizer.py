@@ -5,19 +5,24 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from torchtitan_ext.config.text import read_text
 from torchtitan_ext.data import vocabularies
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.data.companions import Companions, read_settings, write_settings
+from torchtitan_ext.errors import UserError, shell_word
 
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+# In the order in which transformers gives ids to those that the vocabulary lacks.
+_ALL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # What Llama tokenizers call these tokens, for a tokenizer.json that comes without its settings.
 _USUAL_NAMES = {
     "bos_token": (vocabularies.BEGIN_OF_TEXT, "<s>", "<bos>"),
@@ -34,10 +39,37 @@ class Tokenizer:
     named_tokens: dict[str, str]  # "eos_token" and, if there are any, "bos_token", "unk_token" and "pad_token"
     chat_template: str | None = field(default=None, repr=False)
     other_stop_ids: tuple[int, ...] = ()
+    companions: Companions = field(default_factory=Companions, repr=False)
+    parses_special_tokens: bool = False  # that are typed in the data
+    model_vocab_size: int | None = None  # if known; a tokenizer may have spare tokens beyond it
 
     @cached_property
     def vocab_size(self) -> int:
         return max(self.pipeline.get_vocab().values()) + 1
+
+    @property
+    def trailing_added_tokens(self) -> int:
+        """Those that were added after the vocabulary, such as one for padding. A model may have no rows for them."""
+        added = self.pipeline.get_added_tokens_decoder()
+        return next((count for count in range(len(added)) if self.vocab_size - 1 - count not in added), len(added))
+
+    def check_within_model(self, ids: np.ndarray, where: str) -> None:
+        if self.model_vocab_size is not None and (largest := int(ids.max(initial=0))) >= self.model_vocab_size:
+            raise UserError(
+                f"{where} uses the token {self.pipeline.id_to_token(largest)}, whose id is {largest:,}, but the "
+                f"model has only {self.model_vocab_size:,} tokens. Remove it from the data or the chat template, or "
+                "point model.tokenizer_path at the model's own tokenizer."
+            )
+
+    @property
+    def padding_id(self) -> int:
+        return self.eos_id if self.eos_id < (self.model_vocab_size or self.vocab_size) else 0
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        name = self.named_tokens.get("unk_token")
+        has_other_role = sum(name == other for other in self.named_tokens.values()) > 1
+        return None if name is None or has_other_role else self.pipeline.token_to_id(name)
 
     @property
     def bos_id(self) -> int | None:
@@ -58,13 +90,20 @@ class Tokenizer:
         return {token.content: token_id for token_id, token in added.items() if token.special}
 
     @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.special_tokens))
+
+    def spells_out_a_token(self, text: str) -> bool:
+        return not self.parses_special_tokens and self.special_pattern.search(text) is not None
+
+    @cached_property
     def fingerprint(self) -> str:
         """The same for tokenizers that give the same ids, whichever files and library version they came from."""
         facts = sorted(self.pipeline.get_vocab().items()), self.bos_id, self.encode(_FINGERPRINT_TEXT)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens, and one that is typed in `text` stays text."""
+        """Adds no special tokens, and one that is typed in `text` stays text unless `parses_special_tokens`."""
         return self._text_pipeline.encode(text, add_special_tokens=False).ids
 
     def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
@@ -90,26 +129,58 @@ class Tokenizer:
 
     @cached_property
     def _text_pipeline(self) -> tokenizers.Tokenizer:
-        return self.bare_pipeline(parse_special_tokens=False)
+        return self.bare_pipeline(parse_special_tokens=self.parses_special_tokens)
+
+    def adding_bos(self) -> Tokenizer:
+        """One whose saved pipeline begins each text with BOS, if it has one."""
+        if self.bos_id is None:
+            return self
+        pipeline, bos = tokenizers.Tokenizer.from_str(self.pipeline.to_str()), self.named_tokens["bos_token"]
+        if pipeline.encode("a").ids[:1] != [self.bos_id]:
+            bos_first = tokenizers.processors.TemplateProcessing(
+                single=[bos, "$A"], pair=[bos, "$A", bos, "$B:1"], special_tokens=[(bos, self.bos_id)]
+            )
+            pipeline.post_processor = tokenizers.processors.Sequence(
+                [*filter(None, [pipeline.post_processor]), bos_first]
+            )
+        settings = self.companions.tokenizer_settings | {"add_bos_token": True}
+        return replace(self, pipeline=pipeline, companions=replace(self.companions, tokenizer_settings=settings))
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the files that transformers' AutoTokenizer reads. The stop tokens go in generation_config.json."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self.pipeline.to_str(), encoding="utf-8")
-        settings = {
+        source = self.companions
+        for name, content in source.files.items():
+            (folder / name).write_bytes(content)
+        settings = source.tokenizer_settings | {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the one class that takes tokenizer.json as it is
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self.named_tokens,
         }
         if self.chat_template is not None:
-            settings["chat_template"] = self.chat_template  # where older readers look
+            settings["chat_template"] = _as_default(self.chat_template, settings)  # where older readers look
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(self.stop_ids)}) + "\n")
+        write_settings(folder / "tokenizer_config.json", settings)
+        write_settings(folder / "generation_config.json", source.generation_settings | {"eos_token_id": self.stop_ids})
+        if source.model_settings:
+            write_settings(folder / "config.json", source.model_settings)
 
 
-def load_tokenizer(location: Path | None) -> Tokenizer:
+def any_of(texts: Iterable[str]) -> str:
+    """A regular expression that takes the longest."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+
+
+def _as_default(template: str, settings: dict[str, Any]) -> Any:
+    """A model may have further templates by name, such as one for tools."""
+    if not isinstance(named := settings.get("chat_template"), list):
+        return template
+    return [{"name": "default", "template": template}, *(entry for entry in named if entry.get("name") != "default")]
+
+
+def load_tokenizer(location: Path | None, is_first_reader: bool = False) -> Tokenizer:
     """Read a `tokenizer.json` or Meta's `tokenizer.model`, or a folder that has one. None gives bytes."""
     if location is None:
         return _with_usual_names(vocabularies.byte_pipeline())
@@ -119,18 +190,18 @@ def load_tokenizer(location: Path | None) -> Tokenizer:
         problem = "has no tokenizer.json or tokenizer.model" if location.is_dir() else "does not exist"
         raise UserError(f"{location} {problem}. Set model.tokenizer_path to a tokenizer's file or folder.")
     try:
-        return _load_file(path)
+        return _load_file(path, is_first_reader)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _load_file(path: Path) -> Tokenizer:
+def _load_file(path: Path, is_first_reader: bool) -> Tokenizer:
     with path.open("rb") as file:
         head = file.read(256)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in {path.parent}.")
     if path.suffix == ".json":
-        return _load_hugging_face(path)
+        return _load_hugging_face(path, is_first_reader)
     if re.match(rb"[A-Za-z0-9+/=]+ \d+\s", head):
         meta = _with_usual_names(vocabularies.tiktoken_pipeline(path))
         return replace(
@@ -139,12 +210,13 @@ def _load_file(path: Path) -> Tokenizer:
     if not head.startswith(b"\n"):  # the tag of the first field of SentencePiece's protobuf
         raise UserError(f"{path} is neither a tokenizer.json nor Meta's tiktoken file. Check model.tokenizer_path.")
     if path.with_name("tokenizer.json").is_file():
-        return _load_hugging_face(path.with_name("tokenizer.json"))
+        return _load_hugging_face(path.with_name("tokenizer.json"), is_first_reader)
     raise UserError(
         f"{path} is a SentencePiece model, with no tokenizer.json beside it. Convert it once:\n"
         "  pip install transformers sentencepiece protobuf\n"
         '  python -c "import sys, transformers; '
-        f'transformers.LlamaTokenizerFast.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])" "{path.parent}"'
+        'transformers.LlamaTokenizerFast.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])" '
+        + shell_word(path.parent)
     )
 
 
@@ -152,14 +224,16 @@ def _with_usual_names(pipeline: tokenizers.Tokenizer) -> Tokenizer:
     return Tokenizer(pipeline, _named_tokens(pipeline, {}))
 
 
-def _load_hugging_face(path: Path) -> Tokenizer:
+def _load_hugging_face(path: Path, is_first_reader: bool) -> Tokenizer:
     text = read_text(path)
     try:
         pipeline = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing more specific
         raise UserError(f"{path} is not a tokenizer.json ({error}). Download it again.") from None
-    settings = _read_settings(path.with_name("special_tokens_map.json"))
-    settings |= {key: value for key, value in _read_settings(path.with_name("tokenizer_config.json")).items() if value}
+    settings = read_settings(path.with_name("special_tokens_map.json"))
+    settings |= {key: value for key, value in read_settings(path.with_name("tokenizer_config.json")).items() if value}
+    if not is_first_reader:
+        _add_missing_tokens(pipeline, settings)
 
     named_tokens = _named_tokens(pipeline, settings)
     if "eos_token" not in named_tokens:
@@ -173,9 +247,25 @@ def _load_hugging_face(path: Path) -> Tokenizer:
         if pipeline.token_to_id(name) is not None and not (name in added and added[name].special):
             pipeline.add_special_tokens([tokenizers.AddedToken(name, special=True, normalized=False)])
 
-    stop_ids = _read_settings(path.with_name("generation_config.json")).get("eos_token_id")
+    stop_ids = read_settings(path.with_name("generation_config.json")).get("eos_token_id")
     stop_ids = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
-    return Tokenizer(pipeline, named_tokens, _chat_template(path.parent, settings), tuple(stop_ids))
+    template = _chat_template(path.parent, settings)
+    return Tokenizer(pipeline, named_tokens, template, tuple(stop_ids), Companions.read(path.parent))
+
+
+def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Those that only the settings name."""
+    numbered = settings.get("added_tokens_decoder", {})
+    extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+    entries = [
+        *(numbered[token_id] for token_id in sorted(numbered, key=lambda token_id: (len(token_id), token_id))),
+        *map(settings.get, _ALL_ROLES),
+        *(extra.values() if isinstance(extra, dict) else extra),
+    ]
+    for entry in entries:
+        if (text := _token_text(entry)) and pipeline.token_to_id(text) is None:
+            given = {flag: entry[flag] for flag in _TOKEN_FLAGS if isinstance(entry, dict) and flag in entry}
+            pipeline.add_tokens([tokenizers.AddedToken(text, **{"special": True, "normalized": False} | given)])
 
 
 def _named_tokens(pipeline: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
@@ -199,17 +289,3 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
     return template
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        settings = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}:{error.lineno}: not valid JSON ({error.msg}). Mend it, or download it again."
-        ) from None
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} does not hold a JSON object. Download it again.")
-    return settings

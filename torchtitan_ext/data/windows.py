@@ -1,6 +1,8 @@
 """Text as one stream of tokens, epoch after epoch, cut into windows of `seq_len + 1`."""
 
 import math
+import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,9 +54,16 @@ class TextOrder:
         return {"the data's fingerprint": self.corpus.fingerprint, "data.shuffle": self.shuffle}
 
     def steps(self, start: Position, rows_per_step: int) -> Iterator[tuple[list[Row], Position]]:
-        windows = self._shuffled_windows(start)
+        windows = self._checksummed_windows(start)
         while step := list(islice(windows, rows_per_step)):
             yield [_row(window) for window, _ in step], step[-1][1]
+
+    def leads_to(self, position: Position) -> bool:
+        if "checksum" not in position:  # the run began without one, so the user's word is all there is
+            return True
+        replayed = islice(self._checksummed_windows({}), position["windows"])
+        ((_, reached),) = deque(track(replayed, "Comparing the text with what was trained on", position["windows"]), 1)
+        return reached.items() <= position.items()
 
     def one_pass(self) -> Iterator[Row]:
         return (_row(window) for window, _ in self._windows(self._epoch(_Cursor())) if len(window) > 1)
@@ -70,6 +79,16 @@ class TextOrder:
     @cached_property
     def _tokens_per_epoch(self) -> int:
         return sum(len(tokens) for tokens, _ in track(self._epoch(_Cursor()), "Counting tokens"))
+
+    def _checksummed_windows(self, start: Position) -> Iterator[tuple[np.ndarray, Position]]:
+        """Each position also says how many windows came before it, and what was in them."""
+        if start and "checksum" not in start:
+            yield from self._shuffled_windows(start)
+            return
+        checksum = start.get("checksum", 0)
+        for windows, (window, position) in enumerate(self._shuffled_windows(start), start.get("windows", 0) + 1):
+            checksum = zlib.crc32(window.data, checksum)
+            yield window, position | {"windows": windows, "checksum": checksum}
 
     def _shuffled_windows(self, start: Position) -> Iterator[tuple[np.ndarray, Position]]:
         """The position is where the current block begins in the text, and how many of its windows are used."""

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+NEWEST_TESTED_TORCH = (2, 14)
+
 Upload = Callable[[list[Tensor]], tuple[list[Tensor], torch.Event]]
 OnSideStream = Callable[[], AbstractContextManager[torch.Event]]
 
@@ -79,7 +81,9 @@ class FSDPGroup:
     """The parameters that FSDP2 gathers together, with hooks on the moments that its own API does not offer."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._group = module._get_fsdp_state()._fsdp_param_group  # type: ignore[operator]
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has just the one
+        (self._group,) = [state._fsdp_param_group] if groups is None else groups or [None]
         managed = [] if self._group is None else self._group.fsdp_params
         self.parameters = [FSDPParameter(parameter) for parameter in managed]
 
@@ -88,11 +92,11 @@ class FSDPGroup:
         group, start, finish = self._group, self._group.unshard, self._group.wait_for_unshard
         awaited: list[torch.Event] = []
 
-        def unshard(*args: Any) -> None:
+        def unshard(*args: Any, **kwargs: Any) -> None:
             if (event := hook()) is not None:
                 group._wait_all_gather_streams_on_event(event)
                 awaited.append(event)
-            start(*args)
+            start(*args, **kwargs)
 
         def wait_for_unshard() -> None:
             while awaited:  # on one rank, the read is made here
@@ -116,8 +120,8 @@ class FSDPGroup:
         """Call `hook` when the group's gradients are complete and its weights freed. It may be called again."""
         group, post_backward = self._group, self._group.post_backward
 
-        def post_backward_then_hook(*args: Any) -> None:
-            post_backward(*args)
+        def post_backward_then_hook(*args: Any, **kwargs: Any) -> None:
+            post_backward(*args, **kwargs)
             hook()
 
         group.post_backward = post_backward_then_hook
@@ -132,8 +136,8 @@ class FSDPGroup:
             for parameter, shard in zip(group.fsdp_params, shards, strict=True):
                 parameter._sharded_param_data = shard
 
-        def unshard(*args: Any) -> None:
-            start(*args)
+        def unshard(*args: Any, **kwargs: Any) -> None:
+            start(*args, **kwargs)
             if group._all_gather_result is not None and not in_flight:
                 in_flight.append(upload(on_host))
 
@@ -163,8 +167,8 @@ class FSDPGroup:
         group, start, finish = self._group, self._group.unshard, self._group.wait_for_unshard
         in_flight: list[torch.Event] = []
 
-        def unshard(*args: Any) -> None:
-            start(*args)
+        def unshard(*args: Any, **kwargs: Any) -> None:
+            start(*args, **kwargs)
             if group._all_gather_result is None or in_flight:
                 return
             for parameter in group.fsdp_params:

@@ -98,5 +98,5 @@ class World:
         return dict(zip(numbers, torch.stack(everyone, dim=1).tolist(), strict=True))
 
     def set_timeout(self, seconds: float) -> None:
-        for group in (None, *self.mesh.get_all_groups()):
+        for group in (None, *self.mesh.get_all_groups(), self.weight_mesh.get_group()):
             internals.set_timeout(group, timedelta(seconds=seconds))

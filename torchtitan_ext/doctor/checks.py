@@ -14,11 +14,12 @@ import torch
 from torchtitan_ext import host
 from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.config.sizes import format_size
-from torchtitan_ext.device import capacity_bytes, device_name, has_float8_matmul, select_device
+from torchtitan_ext.device import PINNING_ADVICE, capacity_bytes, device_name, has_float8_matmul, select_device
 from torchtitan_ext.distributed.world import process_group
 from torchtitan_ext.doctor import measure
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.gpus import refuse_unusable_gpus
 from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.launch.launcher import launch
 from torchtitan_ext.planner.rates import Rates, save_rates
@@ -53,6 +54,11 @@ class Check:
 
 def run_checks(requested_device: str, ranks: int | None) -> Iterator[Check]:
     device = select_device(requested_device, 0)
+    try:
+        refuse_unusable_gpus(requested_device, torch_sees_none=device.type == "cpu")
+    except UserError as error:
+        yield Check("GPUs", str(error).rpartition("\n")[0], ok=False)
+        return
     devices = (
         [] if device.type == "cpu" else [torch.device(device.type, i) for i in range(torch.accelerator.device_count())]
     )
@@ -66,7 +72,7 @@ def run_checks(requested_device: str, ranks: int | None) -> Iterator[Check]:
 
 def _describe(devices: list[torch.device]) -> Iterator[Check]:
     for device in devices:
-        float8 = "yes" if has_float8_matmul(device) else "no (it needs SM 8.9)"
+        float8 = "yes" if has_float8_matmul(device) else "no (it needs SM 8.9, or an MI300)"
         yield Check(
             f"GPU {device.index}",
             f"{device_name(device)}, {format_size(capacity_bytes(device) or 0)}, float8: {float8}",
@@ -107,7 +113,7 @@ def _rates(device: torch.device) -> Iterator[Check]:
         try:
             bus = measure.bus_bytes_per_second(device)
         except RuntimeError as error:
-            yield Check("pinning", f"failed ({error}), so offload will be slow. Raise the limit: ulimit -l", ok=False)
+            yield Check("pinning", f"failed ({error}), so offload will be slow. {PINNING_ADVICE}", ok=False)
         else:
             yield Check("pinning", "works")
             yield Check("bus", f"{bus / 1e9:.1f} GB/s to the device")

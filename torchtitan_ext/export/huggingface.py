@@ -1,9 +1,9 @@
 """A checkpoint, written as a Hugging Face model folder or as a PEFT adapter."""
 
-import json
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
+from torchtitan_ext.data.companions import write_settings
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import peft
@@ -24,6 +25,7 @@ from torchtitan_ext.export.trained import (
     saved_architecture,
     saved_tokenizer,
     trained_model,
+    was_tuned_on_chats,
 )
 from torchtitan_ext.models.hf_config import hf_config
 from torchtitan_ext.models.hf_layout import hf_name, hf_rows
@@ -90,9 +92,11 @@ def _export_model(
         if len(files) > 1:
             weight_map = {name: file for file, part in files.items() for name in part}
             index = {"metadata": {"total_size": size_bytes(shapes, dtype)}, "weight_map": weight_map}
-            _write_json(draft / "model.safetensors.index.json", index)
-        token_ids = _write_tokenizer(checkpoint, draft)
-        _write_json(draft / "config.json", hf_config(args, dtype_name) | token_ids)
+            write_settings(draft / "model.safetensors.index.json", index)
+        settings = _write_tokenizer(checkpoint, draft)
+        write_settings(draft / "config.json", settings | hf_config(args, dtype_name))
+    if args.max_seq_len > (before := checkpoint.manifest.model_args.max_seq_len):
+        logger.info(f"max_position_embeddings is now {args.max_seq_len:,}, the trained length. It was {before:,}.")
 
 
 def _export_adapter(checkpoint: SavedCheckpoint, output: Path, dtype_name: str) -> None:
@@ -105,7 +109,7 @@ def _export_adapter(checkpoint: SavedCheckpoint, output: Path, dtype_name: str) 
     with drafting(output, size_bytes(shapes, dtype)) as draft:
         write_safetensors(draft / peft.WEIGHTS_FILE, shapes, dtype, lambda name: [tensors[name]])
         _write_tokenizer(checkpoint, draft)
-        _write_json(draft / peft.CONFIG_FILE, config)
+        write_settings(draft / peft.CONFIG_FILE, config)
     if config["base_model_name_or_path"] is None:
         logger.warning(
             "The base of this adapter is not a Hugging Face model. For one that loads by itself, add --merge."
@@ -125,14 +129,18 @@ def _as_exported(name: str, rows: Tensor, head_dim: int) -> Tensor:
 
 
 def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> dict[str, Any]:
-    """Returns the ids of the special tokens, which config.json repeats."""
+    """With the source's settings, and what training changed. Returns those for config.json, which it leaves out."""
     tokenizer = saved_tokenizer(checkpoint)
-    tokenizer.save_pretrained(draft)
+    if not was_tuned_on_chats(checkpoint) or tokenizer.companions.tokenizer_settings.get("add_bos_token"):
+        tokenizer = tokenizer.adding_bos()  # each text began with it; a chat's template says for itself
+    source = tokenizer.companions
+    settings = dict(source.tokenizer_settings)
+    if isinstance(length := settings.get("model_max_length"), int | float):
+        settings["model_max_length"] = max(length, checkpoint.manifest.config.get("training.seq_len", 0))
+    replace(tokenizer, companions=replace(source, tokenizer_settings=settings, model_settings={})).save_pretrained(
+        draft
+    )
     stop_ids = list(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.eos_id
     token_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids}
-    _write_json(draft / "generation_config.json", token_ids)
-    return token_ids
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    write_settings(draft / "generation_config.json", source.generation_settings | token_ids)
+    return source.model_settings | token_ids

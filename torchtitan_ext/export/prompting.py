@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.folder import newest_checkpoint
+from torchtitan_ext.checkpoint.folder import kept_from_pruning, read_newest
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.chat import prompt_tokens, template_for, with_template
@@ -33,7 +34,8 @@ def complete(
     seed: int = 0,
 ) -> Iterator[str]:
     """The answer to `prompt`, or without `chat` its continuation, piece by piece."""
-    model, tokenizer, is_chat_model = _open(folder.expanduser(), step, base_path)
+    holds = ExitStack()  # a model that fits no memory is read again for each token
+    model, tokenizer, is_chat_model = _open(folder.expanduser(), step, base_path, holds)
     if is_chat_model if chat is None else chat:
         template = template_for(tokenizer, DataOptions())
         tokenizer = with_template(tokenizer, template)
@@ -61,17 +63,28 @@ def complete(
         temperature=temperature,
         seed=seed,
     )
-    return stream_text(tokenizer, tokens, new_tokens)
+    return _then_closing(stream_text(tokenizer, tokens, new_tokens), holds)
 
 
-def _open(folder: Path, step: int | None, base_path: str | None) -> tuple[TrainedModel, Tokenizer, bool]:
+def _then_closing(pieces: Iterator[str], holds: ExitStack) -> Iterator[str]:
+    with holds:
+        yield from pieces
+
+
+def _open(
+    folder: Path, step: int | None, base_path: str | None, holds: ExitStack
+) -> tuple[TrainedModel, Tokenizer, bool]:
     """The model, its tokenizer, and whether it expects a chat."""
     is_adapter, config_file = (folder / peft.CONFIG_FILE).is_file(), folder / "config.json"
     # A dump folder has a config.json too: the run's.
     if not is_adapter and not (config_file.is_file() and "model_type" in read_json(config_file)):
-        checkpoint = SavedCheckpoint(newest_checkpoint(folder, step))
-        model = trained_model(checkpoint, base_path=base_path)
-        return model, saved_tokenizer(checkpoint), was_tuned_on_chats(checkpoint)
+
+        def open_step(path: Path) -> tuple[TrainedModel, Tokenizer, bool]:
+            holds.enter_context(kept_from_pruning(path))
+            saved = SavedCheckpoint(path)
+            return trained_model(saved, base_path=base_path), saved_tokenizer(saved), was_tuned_on_chats(saved)
+
+        return read_newest(folder, step, open_step)
     if step is not None:
         raise UserError(f"{folder} is an exported model, which has no steps. Leave out --step.")
     if is_adapter:

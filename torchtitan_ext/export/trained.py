@@ -15,7 +15,7 @@ from torchtitan_ext.data.chat import template_for, with_template
 from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import ModelArgs, RopeScaling
+from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.hf_weights import HuggingFaceWeights
 from torchtitan_ext.models.hub import ModelFiles
 from torchtitan_ext.models.random_weights import RandomWeights
@@ -76,8 +76,9 @@ class TrainedModel:
 
 
 def saved_architecture(checkpoint: SavedCheckpoint) -> ModelArgs:
-    sizes = checkpoint.manifest.architecture
-    return replace(ModelArgs(**sizes), rope_scaling=sizes["rope_scaling"] and RopeScaling(**sizes["rope_scaling"]))
+    """With a context that is at least as long as the sequences that it was trained on."""
+    args = checkpoint.manifest.model_args
+    return replace(args, max_seq_len=max(args.max_seq_len, checkpoint.manifest.config.get("training.seq_len", 0)))
 
 
 def saved_adapters(checkpoint: SavedCheckpoint) -> dict[str, Tensor]:
@@ -136,7 +137,7 @@ def reopen(origin: dict[str, Any], args: ModelArgs, moved_to: str | None = None)
                 path = Path(moved_to or origin["path"]).expanduser()
                 if not path.is_dir():
                     raise UserError(f"The folder {path} does not exist.")
-                source = open_checkpoint(path)
+                source = open_checkpoint(path, args.n_kv_heads)
             case "random" if not moved_to:
                 source = RandomWeights(args, origin["seed"])
             case "random":

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from torchtitan_ext.distributed.layout import pipeline_micro_batches
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
 
 if TYPE_CHECKING:
@@ -68,8 +69,8 @@ class Float8(Extension):
         if not self.emulate and not has_float8_matmul(job.device):
             job.notice(
                 "model.converters",
-                f"float8 needs a GPU of SM 8.9 or later, so this run is in {job.config.training.mixed_precision_param}."
-                f" To try its numerics here, add --{CONVERTER}.emulate",
+                f"float8 needs a GPU of SM 8.9 or later, or an MI300, so this run is in "
+                f"{job.config.training.mixed_precision_param}. To try its numerics here, add --{CONVERTER}.emulate",
             )
             return
         _import_torchao_quietly()
@@ -94,14 +95,11 @@ class Float8(Extension):
                 f"divide among {job.layout.shard} ranks, or they are tied to the embedding",
             )
         recipe = Float8LinearConfig.from_recipe_name(self.recipe or "tensorwise")
-        # The weight's gradient sums over the tokens, so their number is an inner dimension.
-        training = job.config.training
-        needs_padding = any(tokens % ALIGNMENT for tokens in (training.seq_len, training.loss_chunk_tokens))
         for names in filter(None, (gathered, chosen.keys() - gathered)):
             config = dataclasses.replace(
                 recipe,
                 emulate=self.emulate,
-                pad_inner_dim=needs_padding,
+                pad_inner_dim=_needs_padding(job),
                 enable_fsdp_float8_all_gather=names is gathered,
             )
             convert_to_float8_training(model, config=config, module_filter_fn=partial(_is_among, names))
@@ -130,6 +128,18 @@ class Float8(Extension):
         else:
             is_small = rows <= 2048 or columns <= 1024 or (rows <= 4096 and columns <= 2048)
         return any(is_small if part == AUTO_FILTER else part in name for part in self.filter_fqns)
+
+
+def _needs_padding(job: JobInfo) -> bool:
+    """A weight's gradient sums over the tokens, so their number is an inner dimension. Padding costs a copy."""
+    training, ranks = job.config.training, job.layout.tensor
+    counts = [training.seq_len, max(1, training.loss_chunk_tokens // ranks) * ranks]
+    if tile_tokens := job.config["training.tile_tokens"]:  # a tile is the same stretch of each sequence
+        sequences = training.local_batch_size // pipeline_micro_batches(
+            job.config.parallelism, training.local_batch_size
+        )
+        counts.append(max(1, tile_tokens // sequences) * sequences * ranks)
+    return any(count % ALIGNMENT for count in counts)
 
 
 def _import_torchao_quietly() -> None:

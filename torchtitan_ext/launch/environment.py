@@ -1,6 +1,7 @@
 """The environment of a rank: torchrun's variables, and two of the launcher's own."""
 
 import os
+import platform
 import sys
 from collections.abc import Mapping
 
@@ -38,5 +39,7 @@ def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
 def allocator_defaults(environment: Mapping[str, str]) -> dict[str, str]:
     """Expandable segments, which keep the allocator from fragmenting, unless the user has configured it."""
     if any(name in environment for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")):
+        return {}
+    if "microsoft" in platform.release().lower():  # WSL2's drivers before release 615 fail to map such segments
         return {}
     return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}

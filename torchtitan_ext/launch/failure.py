@@ -20,6 +20,9 @@ _LOST_PEER = re.compile(
     re.IGNORECASE,
 )
 
+_NCCL_TIMEOUT = re.compile(r"watchdog|collective operation timeout|ProcessGroupNCCL.*time(d )?out", re.IGNORECASE)
+_IF_SLOW = "If it was only slow, raise --comm.train_timeout_seconds or --comm.init_timeout_seconds."
+
 HOST_MEMORY_ADVICE = """Try, in this order:
   1. `torchtitan-ext plan CONFIG` predicts the host memory, and `torchtitan-ext fit` finds settings that need less.
   2. --checkpoint.async_mode disabled, if it happened during a save.
@@ -44,7 +47,7 @@ class Failure:
         return cls(
             f"Rank {rank} lost contact with another rank, which gave no reason.\n{trace}\n"
             "That rank hangs, or was killed: exit code -9 usually means that its machine ran out of host memory. "
-            "If it was only slow, raise --comm.train_timeout_seconds or --comm.init_timeout_seconds.",
+            + _IF_SLOW,
             is_cause=False,
         )
 
@@ -59,4 +62,12 @@ class Failure:
             )
         how = f"signal {-returncode} ({signal.strsignal(-returncode)})" if returncode < 0 else f"status {returncode}"
         last_words = f" Its last output:\n{unseen_output.rstrip()}" if unseen_output.strip() else ""
-        return cls(f"Rank {rank} ended with {how}.{last_words}")
+        if returncode != -signal.SIGABRT:
+            return cls(f"Rank {rank} ended with {how}.{last_words}")
+        timed_out = _NCCL_TIMEOUT.search(unseen_output) is not None
+        cause = "NCCL aborted it" if timed_out else "If its output speaks of a watchdog or a timeout, NCCL aborted it"
+        return cls(
+            f"Rank {rank} ended with {how}.{last_words}\n{cause}, because a collective waited too long for another "
+            f"rank. That one hangs, or is slow: see its output with LOG_RANK. {_IF_SLOW}",
+            is_cause=not timed_out,
+        )

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, printable
 
 FORMAT = "[titan] %(asctime)s - %(name)s - %(levelname)s - %(message)s"
 
@@ -22,7 +22,7 @@ def logging_ranks(ranks: int) -> set[int]:
 
 def start_logging(prefix: str = "", level: int = logging.INFO) -> None:
     handler = _Handler(sys.stdout)
-    handler.setFormatter(logging.Formatter(prefix + FORMAT))
+    handler.setFormatter(SafeFormatter(prefix + FORMAT))
     logger = logging.getLogger("torchtitan_ext")
     logger.handlers = [handler]
     logger.setLevel(level)
@@ -34,6 +34,13 @@ def start_rank_logging(rank: int, ranks: int) -> None:
     start_logging("" if chosen == {0} else f"[rank{rank}]:", logging.INFO if rank in chosen else logging.ERROR)
     if rank not in chosen:
         warnings.simplefilter("ignore")
+
+
+class SafeFormatter(logging.Formatter):
+    """Messages quote users' files, whose control codes must not reach a terminal. A step's line may have colours."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record) if getattr(record, "has_colors", False) else printable(super().format(record))
 
 
 class _Handler(logging.StreamHandler):

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# Schedulers warn of a time limit with the last three.
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 # `timeout` and other wrappers deliver one signal twice: to the process, and to its group.
 SAME_KEYPRESS_SECONDS = 0.1
 

@@ -1,15 +1,22 @@
 """TensorBoard and Weights & Biases, both under torchtitan's tags."""
 
+import io
 import itertools
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.config.sizes import GIB
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, optional_import
+from torchtitan_ext.metrics.history import append_whole
 from torchtitan_ext.metrics.report import Rates, StepReport, percent
+
+_WANDB_KEYS = {"entity": "WANDB_TEAM"} | {
+    name: f"WANDB_RUN_{name.upper()}" for name in ("name", "id", "notes", "tags", "group", "job_type")
+}
 
 
 def scalars(report: StepReport, rates: Rates, device_capacity_bytes: int | None) -> dict[str, float]:
@@ -45,7 +52,7 @@ class TensorBoard:
     """Events in `folder/DATE-TIME/rank_folder`. A resumed run continues the curves of the newest run there."""
 
     def __init__(self, folder: Path, first_step: int, rank_folder: str = "") -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import SessionLog
 
         earlier = [run / rank_folder for run in sorted(folder.glob("[0-9]*-[0-9]*")) if (run / rank_folder).is_dir()]
         if first_step > 1 and earlier:
@@ -54,32 +61,43 @@ class TensorBoard:
             minute = time.strftime("%Y%m%d-%H%M")
             names = itertools.chain([minute], (f"{minute}-{number:02}" for number in itertools.count(2)))
             run = next(path for name in names if not (path := folder / name / rank_folder).exists())
-        # On a fresh run too: TensorBoard acts on a purge only if it has seen one before.
-        self._writer = SummaryWriter(str(run), purge_step=first_step)
+        run.mkdir(parents=True, exist_ok=True)
+        self._path = run / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+        self._append(file_version="brain.Event:2")
+        # This drops the steps from here on. On a fresh run too: TensorBoard acts on it only if it has seen one before.
+        self._append(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        for tag, value in values.items():
-            self._writer.add_scalar(tag, value, step)
-        self._writer.flush()
+        self._append(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]})
+
+    def _append(self, **fields: Any) -> None:
+        """Not through SummaryWriter, whose thread dies of a full disk, with a traceback."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        append_whole(self._path, record.getvalue())
 
     def close(self, failed: bool) -> None:
-        self._writer.close()
+        """Nothing is left open."""
 
 
 class WeightsAndBiases:
-    """Project, name, mode and the rest come from wandb's own environment variables."""
+    """Set up by wandb's own environment variables, and by torchtitan's. A resumed run continues its earlier one."""
 
-    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, Any], first_step: int = 1) -> None:
+        wandb = optional_import("wandb", "metrics.enable_wandb", "wandb")
+        settings: dict[str, Any] = {name: os.environ[key] for name, key in _WANDB_KEYS.items() if os.environ.get(key)}
+        if "tags" in settings:
+            settings["tags"] = [tag.strip() for tag in settings["tags"].split(",") if tag.strip()]
+        id_file = folder / "wandb_run_id"
+        settings.setdefault("id", id_file.read_text() if first_step > 1 and id_file.exists() else secrets.token_hex(6))
+        folder.mkdir(parents=True, exist_ok=True)
+        id_file.write_text(settings["id"])
         try:
-            import wandb
-        except ImportError:
-            raise UserError(
-                "metrics.enable_wandb needs the wandb package. Run `pip install wandb` (the `wandb` extra), "
-                "or pass --metrics.enable_wandb false."
-            ) from None
-        try:
-            project = os.environ.get("WANDB_PROJECT", "torchtitan-ext")
-            self._run = wandb.init(project=project, dir=str(folder), config=dict(config))
+            project, resume = os.environ.get("WANDB_PROJECT", "torchtitan-ext"), os.environ.get("WANDB_RESUME", "allow")
+            self._run = wandb.init(project=project, dir=str(folder), config=dict(config), resume=resume, **settings)
         except wandb.Error as error:
             raise UserError(
                 f"metrics.enable_wandb: {error}\nRun `wandb login`, or set WANDB_MODE=offline to log to disk."

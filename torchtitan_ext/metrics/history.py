@@ -24,13 +24,19 @@ class History:
     def write(self, report: StepReport, rates: Rates) -> None:
         row = {name: value for name, value in (asdict(report) | asdict(rates)).items() if value is not None}
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
-        whole_bytes = self.path.stat().st_size
-        try:
-            with self.path.open("a") as file:
-                file.write(line + "\n")
-        except OSError:
-            os.truncate(self.path, whole_bytes)  # half a line would spoil the next one too
-            raise
+        append_whole(self.path, f"{line}\n".encode())
+
+
+def append_whole(path: Path, record: bytes) -> None:
+    """All of it or none: half a record would spoil the next one too."""
+    path.touch()
+    whole_bytes = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(record)
+    except OSError:
+        os.truncate(path, whole_bytes)
+        raise
 
 
 def _drop_steps_from(path: Path, first_step: int) -> None:

@@ -1,8 +1,13 @@
 """Profiler traces and snapshots of CUDA's allocator, every `profiling.profile_freq` steps."""
 
+import errno
 import logging
 import os
+import re
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +30,7 @@ class Profiler:
         self._profile: torch.profiler.profile | None = None
         self._tracing = False
         self._recording_memory = False
+        self._warned_of_writes = False
 
     def __enter__(self) -> Self:
         if self._options.enable_memory_snapshot:
@@ -50,8 +56,7 @@ class Profiler:
             if self._profile:
                 self._profile.stop_trace()
                 path = self._path(self._options.save_traces_folder, f"iteration_{step}", "trace.json")
-                self._profile.export_chrome_trace(str(path))
-                logger.info(f"Wrote a profiler trace to {path}")
+                self._write("a profiler trace", path, partial(_export_trace, self._profile))
                 self._profile, self._tracing = None, False
             if self._recording_memory:
                 self._write_snapshot(f"iteration_{step}")
@@ -76,13 +81,34 @@ class Profiler:
 
     def _write_snapshot(self, name: str) -> None:
         path = self._path(self._options.save_memory_snapshot_folder, name, "memory_snapshot.pickle")
-        device.dump_memory_snapshot(path)
-        logger.info(f"Wrote a memory snapshot to {path}")
+        self._write("a memory snapshot", path, device.dump_memory_snapshot)
 
     def _path(self, folder: str, name: str, kind: str) -> Path:
-        path = self._folder / folder / name / f"rank{self._rank}_{kind}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+        return self._folder / folder / name / f"rank{self._rank}_{kind}"
+
+    def _write(self, what: str, path: Path, write: Callable[[Path], None]) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(path)
+        except OSError as error:
+            for partial_file in path.parent.glob(f"{path.name}*"):  # which takes space that a checkpoint needs
+                with suppress(OSError):
+                    partial_file.unlink()
+            if not self._warned_of_writes:
+                logger.warning(f"Cannot write {what} to {path}: {error.strerror}. Training goes on.")
+            self._warned_of_writes = True
+        else:
+            logger.info(f"Wrote {what} to {path}")
+
+
+def _export_trace(profile: torch.profiler.profile, path: Path) -> None:
+    """torch says nothing if it cannot write all of it."""
+    profile.export_chrome_trace(str(path))
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 8192))
+        if re.search(rb'"traceName":\s*".*"\s*}\s*$', file.read()):
+            return
+    raise OSError(errno.ENOSPC, "it was cut short, most likely by a full disk")
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

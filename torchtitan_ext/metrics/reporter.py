@@ -57,7 +57,7 @@ class Reporter:
             if self._rank == 0:
                 self._history = History(self._folder / "metrics.jsonl", self._first_step)
             if self._rank == 0 and options.enable_wandb:
-                self._dashboards.append(WeightsAndBiases(self._folder, self._config))
+                self._dashboards.append(WeightsAndBiases(self._folder, self._config, self._first_step))
             if options.enable_tensorboard and (self._rank == 0 or options.save_for_all_ranks):
                 own = f"rank_{self._rank}" if options.save_for_all_ranks else ""
                 self._dashboards.append(TensorBoard(self._folder / options.save_tb_folder, self._first_step, own))
@@ -85,9 +85,9 @@ class Reporter:
         for dashboard in self._dashboards:
             with self._surviving_a_full_disk():
                 dashboard.write(report.step, scalars(report, rates, self._capacity_bytes))
-        logger.info(step_line(report, rates, self._capacity_bytes, self._color))
+        logger.info(step_line(report, rates, self._capacity_bytes, self._color), extra={"has_colors": True})
         if report.val_loss is not None:
-            logger.info(validation_line(report.step, report.val_loss, self._color))
+            logger.info(validation_line(report.step, report.val_loss, self._color), extra={"has_colors": True})
 
     def _rates(self, report: StepReport) -> Rates:
         steps = report.step - self._last_step

@@ -1,6 +1,7 @@
 """The numbers that define a Llama. Imports no torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -59,7 +60,16 @@ class ModelArgs:
     def parameter_count(self) -> int:
         return sum(math.prod(shape) for shape in self.weight_shapes.values())
 
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, by torchtitan's convention: no recomputation, and attention not halved."""
-        lookup_only = 0 if self.tie_embeddings else self.vocab_size * self.dim
-        return 6 * (self.parameter_count - lookup_only) + 12 * self.n_layers * self.n_heads * self.head_dim * seq_len
+    def flops_per_token(self, seq_len: int, trained: Mapping[str, int] | None = None) -> int:
+        """Forward and backward, by torchtitan's convention: no recomputation, and attention not halved.
+
+        `trained` has the size of each parameter that gets a gradient, adapters included. By default all weights do.
+        """
+        weights = {name: math.prod(shape) for name, shape in self.weight_shapes.items()}
+        trained = weights if trained is None else trained
+        lookup_only = "" if self.tie_embeddings else "tok_embeddings.weight"
+        # Each is multiplied in forward, again for its input's gradient, and a third time if it has one of its own.
+        multiplied = sum(
+            size * (2 + (name in trained)) for name, size in {**weights, **trained}.items() if name != lookup_only
+        )
+        return 2 * multiplied + 12 * self.n_layers * self.n_heads * self.head_dim * seq_len

@@ -60,6 +60,8 @@ def flavor_args(model: ModelOptions, tokenizer_vocab_size: int | None = None) ->
     if flavor is _DEBUG:
         flavor = replace(flavor, vocab_size=max(flavor.vocab_size, tokenizer_vocab_size or 0))
     args = replace(flavor, **model.size_overrides)
+    if factor := model.rope_scaling_factor:
+        args = replace(args, rope_scaling=RopeScaling(factor) if factor > 1 else None)
 
     if args.dim % (2 * args.n_heads):
         raise UserError(

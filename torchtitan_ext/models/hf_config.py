@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.config.limits import MAX_LAYERS
+from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.models.args import ModelArgs, RopeScaling
 from torchtitan_ext.models.hub import ModelFiles, read_json
 
@@ -26,8 +27,8 @@ def _advice_without_config(files: ModelFiles) -> str:
     if files.find("params.json"):
         return (
             "It is in Meta's own format. Give the model's hub id instead, or convert it in a clone of transformers: "
-            f"python src/transformers/models/llama/convert_llama_weights_to_hf.py --input_dir {files.location} "
-            "--llama_version VERSION --model_size SIZE --output_dir FOLDER"
+            f"python src/transformers/models/llama/convert_llama_weights_to_hf.py --input_dir "
+            f"{shell_word(files.location)} --llama_version VERSION --model_size SIZE --output_dir FOLDER"
         )
     if files.find("adapter_config.json"):
         return "It is a PEFT adapter. Merge it into its base model first, as `torchtitan-ext export --merge` does."
@@ -65,6 +66,8 @@ def _from_config(config: dict[str, Any]) -> ModelArgs:
             raise ValueError(f"{key} is {value!r}, not a positive integer")
         return value
 
+    if count("num_hidden_layers") > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers is above {MAX_LAYERS:,}")
     dim, n_heads, rope = count("hidden_size"), count("num_attention_heads"), _rope(config)
     scaling = None
     if rope["rope_type"] == "llama3":

@@ -1,16 +1,15 @@
 """The files of a model, in a local folder or on the Hugging Face hub. Imports no torch."""
 
 import json
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.errors import UserError
 
-logger = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+def is_hub_id(location: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location) is not None
 
 
 class ModelFiles:
@@ -19,11 +18,12 @@ class ModelFiles:
     def __init__(self, location: str, revision: str | None = None) -> None:
         path = Path(location).expanduser()
         self.location = location
-        self.revision = revision
+        self._is_cached = False
         self.folder = path.resolve() if path.is_dir() else None
+        self.revision = None if self.folder else revision
         if path.is_file():
             raise UserError(f"{location} is a file. Give the model's folder, {path.parent}, instead.")
-        if self.folder is None and not _HUB_ID.fullmatch(location):
+        if self.folder is None and not is_hub_id(location):
             raise UserError(
                 f"The folder {location} does not exist. Give one that does, or a hub id such as "
                 "meta-llama/Llama-3.2-1B."
@@ -54,21 +54,23 @@ class ModelFiles:
                 f"{self.location} is neither a folder here nor a model on the Hugging Face hub. Check the spelling; "
                 "for a private model, run `hf auth login` or set HF_TOKEN."
             ) from None
+        except errors.RevisionNotFoundError:
+            raise UserError(f"{self.location} has no revision {self.revision}. Check model.revision.") from None
         except Exception as error:  # which errors a transfer raises depends on the hub's version and its backend
             cause = error.__cause__ or error
             if getattr(getattr(cause, "response", None), "status_code", None) == 404:
                 return None
-            reason = str(cause).strip().partition("\n")[0]
-            if self.revision is not None and isinstance(error, errors.LocalEntryNotFoundError):
-                # The model is in the cache, which is all that there is to go by. Callers refuse what they cannot spare.
-                if not hub.constants.HF_HUB_OFFLINE:
-                    logger.warning("No answer from the hub on %s of %s (%s); going on.", name, self.location, reason)
+            # Offline, the cache is all that there is to go by. Callers refuse what they cannot spare.
+            if self._is_cached and isinstance(cause, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
                 return None
+            reason = str(cause).strip().partition("\n")[0]
             raise UserError(
                 f"{self.location} is not a folder here, and its {name} could not be fetched from the Hugging Face hub "
-                f"({reason}). Check the network, or run `hf download {self.location} --local-dir FOLDER` on a "
-                "machine that is online and give that folder."
+                f"({reason}). Check the network, and try again. If all of the model is in the hub's cache, set "
+                f"HF_HUB_OFFLINE=1. Or run `hf download {self.location} --local-dir FOLDER` on a machine that is "
+                "online, and give that folder."
             ) from None
+        self._is_cached = True
         self.revision = path.parents[name.count("/")].name  # the cache keeps files under snapshots/COMMIT
         return path
 

@@ -26,19 +26,29 @@ _TOKENIZER_SETTINGS = (
     "generation_config.json",
     "config.json",
 )
+_FOR_EXPORTS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 # torchtitan's debug configs name these, which exist only in a clone of torchtitan.
 _TEST_TOKENIZERS = ("tests/assets/tokenizer", "tests/assets/test_tiktoken.model", "test/assets/test_tiktoken.model")
 
 
+def model_files(model: ModelOptions, checkpoint: CheckpointOptions) -> ModelFiles | None:
+    location = model.weights_location(checkpoint)
+    return ModelFiles(location, model.revision) if location else None
+
+
 def architecture(
-    model: ModelOptions, checkpoint: CheckpointOptions, tokenizer_vocab_size: int | None = None
+    model: ModelOptions, checkpoint: CheckpointOptions, tokenizer_vocab_size: int | None = None, spare_tokens: int = 0
 ) -> ModelArgs:
-    """The pretrained model's sizes, or else the flavor's. Downloads config.json at most."""
+    """The pretrained model's sizes, or else the flavor's. Downloads config.json at most.
+
+    The model need have no rows for the tokenizer's last `spare_tokens`, as long as the data does not use them.
+    """
     if refusals := [f"{refusal.key}: {refusal.message}" for refusal in model.refusals(checkpoint)]:
         raise UserError("\n".join(refusals))
     location = model.weights_location(checkpoint)
-    args = read_architecture(ModelFiles(location)) if location else flavor_args(model, tokenizer_vocab_size)
-    if tokenizer_vocab_size is not None and tokenizer_vocab_size > args.vocab_size:
+    files = model_files(model, checkpoint)
+    args = read_architecture(files) if files else flavor_args(model, tokenizer_vocab_size)
+    if tokenizer_vocab_size is not None and tokenizer_vocab_size - spare_tokens > args.vocab_size:
         otherwise = "" if location else f", or set --model.vocab_size {tokenizer_vocab_size}"
         raise UserError(
             f"The tokenizer has {tokenizer_vocab_size:,} tokens, but the vocabulary of "
@@ -73,7 +83,7 @@ def tokenizer_location(model: ModelOptions, checkpoint: CheckpointOptions) -> Pa
                 "model.hf_assets_path to a hub id such as meta-llama/Llama-3.1-8B."
             )
         try:
-            return _fetch_tokenizer(ModelFiles(location))
+            return _fetch_tokenizer(ModelFiles(location, model.revision if weights in (None, location) else None))
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
     return None
@@ -85,6 +95,11 @@ def _fetch_tokenizer(files: ModelFiles) -> Path:
         raise UserError(f"{files.location} has no tokenizer.json or tokenizer.model. Set model.tokenizer_path.")
     for name in _TOKENIZER_SETTINGS:
         files.find(name)
+    try:
+        for name in _FOR_EXPORTS:
+            files.find(name)
+    except UserError as error:
+        logger.warning("An export of this run may lack some of the tokenizer's files: %s", error)
     return tokenizer.parent
 
 
@@ -93,8 +108,8 @@ def starting_weights(model: ModelOptions, checkpoint: CheckpointOptions, args: M
     from torchtitan_ext.models.hf_weights import HuggingFaceWeights
     from torchtitan_ext.models.random_weights import RandomWeights
 
-    if location := model.weights_location(checkpoint):
-        return HuggingFaceWeights(ModelFiles(location), args)
+    if files := model_files(model, checkpoint):
+        return HuggingFaceWeights(files, args)
     remark = ""
     if model.hf_assets_path and _may_have_weights(model.hf_assets_path):
         remark = f"; NOT those of {model.hf_assets_path}, which gives only the tokenizer (to load them, set "

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchtitan_ext.device import has_bf16_units
 from torchtitan_ext.kernels.attention import VarlenAttention, flash_attention_takes
 from torchtitan_ext.kernels.twins import uses_twin
 
@@ -23,6 +24,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None =
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.dtype == torch.bfloat16 and not has_bf16_units(q.device):  # torch would make a tokens x tokens matrix
+        return _attend(q.float(), k.float(), v.float()).to(q.dtype)
     group = q.shape[2] // k.shape[2]
     if group > 1 and q.dtype == torch.float32:
         # CUDA has no fused fp32 kernel for grouped queries, and would fall back to a tokens x tokens matrix.

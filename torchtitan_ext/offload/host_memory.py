@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.config.sizes import format_size
-from torchtitan_ext.device import host_zeros, pinned_zeros, synchronize
+from torchtitan_ext.device import PINNING_ADVICE, host_zeros, pinned_zeros, synchronize
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,9 @@ class HostMemory:
                 self._pin = False
                 logger.warning(
                     "The system would pin no more than %s of host memory. The rest is pageable, so its copies will "
-                    "not overlap with compute. To pin more, free memory or raise the limit (ulimit -l).",
+                    "not overlap with compute. %s",
                     format_size(self._pinned_bytes),
+                    PINNING_ADVICE,
                 )
             else:
                 self._pinned_bytes += len(pages)

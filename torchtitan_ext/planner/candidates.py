@@ -53,8 +53,9 @@ def candidates(own: Workload) -> Iterator[Candidate]:
     for level, size in product(Level, (size for size in range(1, sequences + 1) if sequences % size == 0)):
         micro_batches = sequences // size
         common = _placement(level) | {"training.local_batch_size": size}
-        has_count = training.gradient_accumulation_steps is not None
-        if has_count or (training.global_batch_size == -1 and micro_batches > 1):
+        if training.global_batch_size != -1:  # which settles the count, and would give way to a flag for that
+            common["training.gradient_accumulation_steps"] = None
+        elif training.gradient_accumulation_steps is not None or micro_batches > 1:
             common["training.gradient_accumulation_steps"] = micro_batches
         if own.config.parallelism.reshard_after_forward == "never":
             common["parallelism.fsdp_reshard_after_forward"] = "default"

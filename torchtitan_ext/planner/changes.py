@@ -51,12 +51,25 @@ class Change:
         return f"--{self.key}={self.new if isinstance(self.new, str) else show(self.new)}"
 
     def __str__(self) -> str:
-        return f"{self.key}: {'unset' if self.old is None else show(self.old)} -> {show(self.new)} ({self.reason})"
+        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)} ({self.reason})"
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else show(value)
 
 
 def changes_between(old: Config, new: Config) -> list[Change]:
     before = old.flat()
     return [Change(key, before[key], value) for key, value in new.flat().items() if value != before[key]]
+
+
+def learning_rate_notice(old: Config, new: Config) -> str | None:
+    if old["lora.enable"] or not new["lora.enable"]:
+        return None
+    return (
+        f"optimizer.lr stays at {new.optimizer.lr:g}, which was chosen for training every weight. LoRA usually takes "
+        "about 2e-4, and from 1e-4 to 1e-3."
+    )
 
 
 def rewritten_toml(config: Config) -> str:
@@ -71,7 +84,12 @@ def rewritten_toml(config: Config) -> str:
         document, in_file = tomlkit.document(), {}
     for key, value in config.flat().items():
         old = in_file.get(key)
-        if key not in config.given_keys or (old.value == value if old else value is None):
+        if key not in config.given_keys:
+            if old:  # a flag for its alternative has taken its place
+                table, name = _table_of(document, old.spelling)
+                table.pop(name, None)
+            continue
+        if old.value == value if old else value is None:
             continue
         spelling, written = as_written(config, key, value) if old else (key, value)
         if old and (spelling != old.spelling or value is None):

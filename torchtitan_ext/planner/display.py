@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from torchtitan_ext.config.sizes import GIB, format_size
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, optional_import
 from torchtitan_ext.planner.plan import Memory, Plan
 from torchtitan_ext.planner.step_time import format_seconds
 from torchtitan_ext.planner.timeline import Kind, Moment, peak
@@ -78,11 +78,7 @@ def _bars(title: str, memory: Memory, block: str) -> Iterator[Text]:
 
 
 def new_figure() -> Any:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise UserError("--plot needs matplotlib. Install it with: pip install matplotlib") from None
-    return Figure(figsize=(10, 7), layout="constrained")
+    return optional_import("matplotlib.figure", "--plot", "plot").Figure(figsize=(10, 7), layout="constrained")
 
 
 def plot_plan(plan: Plan, figure: Any, path: Path) -> None:

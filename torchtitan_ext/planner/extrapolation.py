@@ -33,6 +33,7 @@ def rank_timeline(
     on_gpu: bool,
     has_float8: bool,
     failed_twins: frozenset[str] = frozenset(),
+    has_bf16: bool = True,
 ) -> Timeline:
     geometry, layout, period = work.geometry, work.geometry.layout, work.recompute.every_nth
     together = min(work.together, _MICRO_BATCHES_TOGETHER)
@@ -50,6 +51,7 @@ def rank_timeline(
             on_gpu,
             has_float8,
             failed_twins,
+            has_bf16,
         )
         return _renumbered(tracer.trace(job), [block for run in runs for block in run])
 

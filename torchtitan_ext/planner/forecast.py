@@ -11,7 +11,7 @@ import torch
 from torchtitan_ext import host
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.sizes import GIB, format_size
-from torchtitan_ext.device import capacity_bytes, device_name, has_float8_matmul
+from torchtitan_ext.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul
 from torchtitan_ext.metrics.report import StepReport
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import GPU, Machine
@@ -61,7 +61,8 @@ class BackgroundPlan:
         try:
             ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
             device = self._device
-            gpu = GPU(capacity_bytes(device) or 0, device_name(device), has_float8_matmul(device), twins_that_failed())
+            abilities = has_float8_matmul(device), twins_that_failed(), has_bf16_units(device)
+            gpu = GPU(capacity_bytes(device) or 0, device_name(device), *abilities)
             machine = Machine(local_ranks, gpu, host.memory_limit_bytes(), ranks // local_ranks, is_this_one=True)
             self.plan = make_plan(self._tracer, Workload(self._config, model_to_plan(self._config), ranks), machine)
         except Exception:

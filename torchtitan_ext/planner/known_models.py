@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from torchtitan_ext.checkpoint.earlier import Earlier
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.flavors import FLAVORS
@@ -20,11 +21,13 @@ _HUB_NAME = re.compile(
 
 def model_to_plan(config: Config) -> ModelArgs:
     """Only a hub model that is neither cached nor one of Meta's has its config.json fetched."""
+    if (earlier := Earlier.find(config)) and earlier.architecture:
+        return earlier.architecture
     location = config.model.weights_location(config.checkpoint)
     if location and not Path(location).expanduser().exists() and (published := _published(location)):
         from huggingface_hub import try_to_load_from_cache
 
-        cached = try_to_load_from_cache(location, "config.json")
+        cached = try_to_load_from_cache(location, "config.json", revision=config.model.revision)
         return read_architecture(ModelFiles(str(Path(cached).parent))) if isinstance(cached, str) else published
     return architecture(config.model, config.checkpoint)
 

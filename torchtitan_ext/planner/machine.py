@@ -8,10 +8,11 @@ from difflib import get_close_matches
 from functools import cached_property
 
 from torchtitan_ext import host
-from torchtitan_ext.cards import CARDS, PCIE_4, Card, find_card
+from torchtitan_ext.cards import CARDS, PCIE_4, Card, find_card, has_bf16, has_float8
 from torchtitan_ext.config.sizes import GIB, format_size
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.gpus import torch_is_cpu_build
+from torchtitan_ext.gpus import refuse_unusable_gpus, torch_is_cpu_build
+from torchtitan_ext.kernels.twins import TWINS
 from torchtitan_ext.planner.rates import load_rates
 
 # As benchmarks/host_peak.py measures them on the CPU.
@@ -35,20 +36,20 @@ _HOST_UPDATE_LIMIT = 2e9  # at which a desktop's memory is saturated
 
 _SOLD_SHARE = 0.98  # of a card's nominal memory, which CUDA can use
 _SOLD_SHARE_WITH_ECC = 0.93  # these keep their check bits in the same memory
-_ECC_CARDS = ("A10", "A10G", "A40", "L4", "L40", "L40S")
-_BEFORE_FLOAT8 = ("RTX 30", "RTX A", "A", "MI")
+_ECC_CARDS = ("T4", "A10", "A10G", "A40", "L4", "L40", "L40S")
 
 # It has a process of its own, so that the launcher loads neither torch nor CUDA.
 _PROBE = """
 import json, os, sys, torch
-from torchtitan_ext.device import capacity_bytes, device_name, has_float8_matmul, select_device
+from torchtitan_ext.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul, select_device
 from torchtitan_ext.kernels.twins import wanted_twins
 device, failed = select_device(sys.argv[1], 0), []
 if twins := wanted_twins("auto", device.type):
     from torchtitan_ext.selfcheck.choice import Sizes, find_faults
     failed = list(find_faults(twins, device, "bfloat16", Sizes()))
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()
-print(json.dumps([count, device_name(device), capacity_bytes(device), has_float8_matmul(device), failed]), flush=True)
+facts = device_name(device), capacity_bytes(device), has_float8_matmul(device), failed, has_bf16_units(device)
+print(json.dumps([count, *facts]), flush=True)
 os._exit(0)  # autograd's thread may still be letting go of its tensors, and would abort a shutdown
 """
 
@@ -58,7 +59,8 @@ class GPU:
     memory_bytes: int
     name: str | None = None
     has_float8: bool = True
-    failed_twins: frozenset[str] = frozenset()  # known only of a GPU that is here
+    failed_twins: frozenset[str] = frozenset()  # of a GPU that is here, or too old for them
+    has_bf16: bool = True
 
     @classmethod
     def named(cls, name: str) -> "GPU":
@@ -69,7 +71,9 @@ class GPU:
             advice = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}."
             raise UserError(f"--gpu: the card {name!r} is not known. {advice} Any card can be given by --gpu-memory.")
         share = _SOLD_SHARE_WITH_ECC if card.name in _ECC_CARDS else _SOLD_SHARE
-        return cls(int(card.memory_gb * share * GIB), card.name, not card.name.startswith(_BEFORE_FLOAT8))
+        is_recent = has_bf16(card.architecture)
+        failed_twins = frozenset(() if is_recent else TWINS) - {"projection"}  # that one is plain matmuls
+        return cls(int(card.memory_gb * share * GIB), card.name, has_float8(card.architecture), failed_twins, is_recent)
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class Machine:
     host_bytes: int
     nodes: int = 1
     is_this_one: bool = False
+    headroom_bytes: int = 0  # that the user wants left free on each GPU, or on the host if there is none
 
     @property
     def ranks(self) -> int:
@@ -105,12 +110,13 @@ class Machine:
         if self.gpu is None:
             return 0
         fixed = _CONTEXT_BYTES + (_NCCL_BYTES if self.ranks > 1 else 0)
-        return int(min(fixed, _MAX_FIXED_SHARE * self.gpu.memory_bytes) + _FRAGMENTATION * self.gpu.memory_bytes)
+        guessed = min(fixed, _MAX_FIXED_SHARE * self.gpu.memory_bytes) + _FRAGMENTATION * self.gpu.memory_bytes
+        return int(guessed) + self.headroom_bytes
 
     @property
     def host_allowance_bytes(self) -> int:
         fixed = _HOST_SYSTEM_BYTES + (_HOST_CUDA_BYTES * self.local_ranks if self.gpu else 0)
-        return int(min(fixed, _MAX_FIXED_SHARE * self.host_bytes))
+        return int(min(fixed, _MAX_FIXED_SHARE * self.host_bytes)) + (0 if self.gpu else self.headroom_bytes)
 
     @property
     def device_budget_bytes(self) -> int:
@@ -171,11 +177,12 @@ def describe_machine(
 def _detect_gpus(device: str) -> tuple[int, GPU | None]:
     if device == "cpu":
         return 0, None
+    refuse_unusable_gpus(device)
     probe = subprocess.run([sys.executable, "-c", _PROBE, device], capture_output=True, text=True, check=False)
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2].removeprefix("torchtitan_ext.errors.UserError: ")
         raise UserError(
             f"Cannot detect the GPUs: {cause} To plan for others, describe them with --gpu or --gpu-memory."
         )
-    count, name, memory_bytes, has_float8, failed_twins = json.loads(probe.stdout.splitlines()[-1])
-    return count, GPU(memory_bytes, name, has_float8, frozenset(failed_twins)) if count else None
+    count, name, memory_bytes, float8, failed_twins, bf16 = json.loads(probe.stdout.splitlines()[-1])
+    return count, GPU(memory_bytes, name, float8, frozenset(failed_twins), bf16) if count else None

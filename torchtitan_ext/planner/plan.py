@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtitan_ext.config.sizes import format_size
 from torchtitan_ext.planner.extrapolation import rank_timeline
-from torchtitan_ext.planner.machine import Machine
+from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.step_time import StepTime, estimate_step_time
 from torchtitan_ext.planner.timeline import Moment, Timeline, Usage, peak, total, weighted_sum
 from torchtitan_ext.planner.tracer import Tracer
@@ -89,9 +89,10 @@ class Plan:
 def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
     gpu, checkpoint = machine.gpu, work.config.checkpoint
     pipeline_ranks = range(work.geometry.layout.pipeline)
-    has_float8, failed_twins = (gpu.has_float8, gpu.failed_twins) if gpu else (False, frozenset[str]())
+    card = gpu or GPU(0, has_float8=False)
     timelines = [
-        rank_timeline(tracer, work, rank, gpu is not None, has_float8, failed_twins) for rank in pipeline_ranks
+        rank_timeline(tracer, work, rank, gpu is not None, card.has_float8, card.failed_twins, card.has_bf16)
+        for rank in pipeline_ranks
     ]
     stage_peak_bytes = [total(peak(timeline.device)[1]) for timeline in timelines]
     fullest = timelines[stage_peak_bytes.index(max(stage_peak_bytes))]
@@ -147,6 +148,8 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
         failed = ", ".join(sorted(machine.gpu.failed_twins))
         outcome = "are planned as plain PyTorch" if config.kernels.backend == "auto" else "will stop the run"
         yield f"The kernels for {failed} fail on this GPU, and {outcome}. `torchtitan-ext doctor` says why."
+    if machine.gpu and not machine.gpu.has_bf16 and work.compute_bytes == 2:
+        yield "This GPU is older than SM 8.0: it emulates bf16, so it is slow, and it computes attention in fp32."
     if config["compile.enable"]:
         yield "The model is planned as eager. Compiled, it usually needs less memory and time."
     if config["model.converters"] and not config["quantize.linear.float8.emulate"]:

@@ -1,20 +1,26 @@
 """The fastest settings that fit. Arithmetic ranks and prunes the candidates; only a trace accepts one. No torch."""
 
 import copy
+import logging
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
+from torchtitan_ext.config.sizes import format_size
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.planner.candidates import Candidate, Level, Values, candidates
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.plan import Plan, make_plan
-from torchtitan_ext.planner.step_time import estimate_step_time
+from torchtitan_ext.planner.step_time import estimate_step_time, format_seconds
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
 
-_WORTHWHILE = 0.98  # a plan replaces one that fits only if it takes this share of the time, or less
+logger = logging.getLogger(__name__)
+
+_WORTHWHILE = 0.98  # of a plan's time. A smaller gain is not worth a change, nor memory that allowances only guess at
 _MAX_TRIALS = 6  # once something fits
+_MAX_TRIALS_FOR_ROOM, _WORTHWHILE_ROOM = 3, 0.01
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,17 @@ CONCESSIONS = (
 
 
 def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str] = ()) -> Plan:
-    """The fastest plan that fits, with as few of the `allowed` concessions as will do. Otherwise a `UserError`."""
+    """The roomiest of the fastest plans that fit, with as few of the `allowed` concessions as will do.
+
+    Otherwise a `UserError`.
+    """
+    logger.info("Searching for settings that fit. Each one that is traced takes a few seconds.")
     exact = _Search(tracer, own, machine)
     if plan := exact.fastest():
         return plan
     ways_out = []
     for concession, work in _conceded(own):
+        logger.info(f"Trying {concession.description}")
         needs = concession.needs - ({"lora"} if own.lora.enable else set())
         if needs <= set(allowed):
             if plan := _Search(tracer, work, machine).fastest():
@@ -47,9 +58,11 @@ def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str
         elif _Search(tracer, work, machine).any_fits():
             ways_out.append(f"--allow {','.join(sorted(needs))} ({concession.description}, which changes the maths)")
     if not own.offload.disk_path:
+        logger.info("Trying the optimizer state on a disk")
         on_disk = own.with_settings({"offload.disk_path": ".", "offload.engine": "fast"})
         if _Search(tracer, on_disk, machine).any_fits():
             ways_out.insert(0, "--offload.disk_path FOLDER (the optimizer state on a disk; the same maths, but slower)")
+    logger.info("Finding what the machine lacks")
     lines = [f"Nothing fits {machine}. The nearest plan needs about {exact.nearest().shortfall}."]
     lines += ["It would fit with any of:", *(f"  {way}" for way in ways_out)] if ways_out else []
     raise UserError("\n".join(lines))
@@ -71,6 +84,7 @@ class _Search:
         self._candidates = list(candidates(own))
         self._pending = [each for each in self._candidates if self._might_fit(self._hoped_for(each, 0))]
         self._temporaries: list[int] = []  # for each trace so far, what the lower bound missed
+        self._temporaries_of: dict[int, int] = {}  # the same for each candidate that was traced, by its id
 
     def fastest(self) -> Plan | None:
         best, to_beat, misses, trials_left = None, math.inf, 0, _MAX_TRIALS
@@ -82,9 +96,38 @@ class _Search:
             misses, trials_left = 0 if plan.fits else misses + 1, trials_left - (best is not None)
             if plan.fits and plan.step_time.seconds < to_beat:
                 best, to_beat = plan, plan.step_time.seconds * _WORTHWHILE
+        return best if best is None or best.work is self._own else self._roomiest_near(best)
+
+    def _roomiest_near(self, fastest: Plan) -> Plan:
+        """Among the candidates that are nearly as fast, each with the resident layers that leave it the most room."""
+        seconds, best, hopes = fastest.step_time.seconds / _WORTHWHILE, fastest, []
+        for each in self._candidates:
+            # Unless a block keeps only its input, the lower bound is too loose to go by without a trace.
+            guess = min(self._temporaries) if each.work.recompute.mode == "full" else None
+            if (temporaries := self._temporaries_of.get(id(each), guess)) is not None:
+                most = self._hoped_for(each, temporaries)
+                fewer = (_supposing_resident(most, layers) for layers in range(most.resident_layers, -1, -1))
+                rooms = [(self._room(work, temporaries), work) for work in fewer if self._seconds(work) <= seconds]
+                hopes += [max(rooms, key=itemgetter(0))] if rooms else []
+        for room, work in sorted(hopes, key=itemgetter(0), reverse=True)[:_MAX_TRIALS_FOR_ROOM]:
+            if room > _room_in(best) + _WORTHWHILE_ROOM:
+                plan = self._plan(work.with_settings({"offload.resident_layers": work.resident_layers}))
+                best = max(best, plan, key=_room_in)
         return best
 
+    def _room(self, work: Workload, temporaries_bytes: int = 0) -> float:
+        """As `_room_in`, by the lower bound."""
+        floor, machine = work.floor, self._machine
+        host = machine.local_ranks * (machine.process_bytes + floor.host + (0 if machine.gpu else floor.device))
+        on_host = (machine.host_budget_bytes - host) / machine.host_bytes
+        if machine.gpu is None:
+            return on_host
+        return min(on_host, (machine.device_budget_bytes - floor.device - temporaries_bytes) / machine.gpu.memory_bytes)
+
     def any_fits(self) -> bool:
+        without_tiles = [each for each in self._pending if not each.work.tile_tokens]  # several times quicker to trace
+        if without_tiles and self._try(min(without_tiles, key=_frugality), fill=False).fits:
+            return True
         while self._pending:
             if self._try(min(self._pending, key=_frugality), fill=False).fits:
                 return True
@@ -94,7 +137,10 @@ class _Search:
         """Of the most frugal candidates, the one that lacks the fewest bytes."""
         ordered = sorted(self._candidates, key=_frugality, reverse=True)
         kinds = {(bool(each.work.tile_tokens), each.work.parks_activations): each for each in ordered}
-        plans = [self._try(candidate, fill=False) for candidate in kinds.values()]
+        plans: list[Plan] = []
+        for (has_tiles, _), candidate in sorted(kinds.items()):
+            if not (has_tiles and any(plan.device.spare_bytes >= 0 for plan in plans) and self._machine.gpu):
+                plans.append(self._try(candidate, fill=False))  # tiles help a GPU that is full, not its host
         return min(plans, key=lambda plan: -min(0, plan.device.spare_bytes) - min(0, plan.host.spare_bytes))
 
     def _faster_than(self, seconds: float) -> list[Candidate]:
@@ -105,6 +151,7 @@ class _Search:
     def _try(self, candidate: Candidate, seconds_to_beat: float = math.inf, fill: bool = True) -> Plan:
         """Its plan, with as many resident layers as the GPU holds: for speed if `fill`, or else to spare the host."""
         plan = self._plan(candidate.work)
+        self._temporaries_of[id(candidate)] = self._temporaries[-1]
         layers = self._room_for_layers(candidate, plan.device.spare_bytes)
         if (fill or not plan.fits) and self._seconds(_supposing_resident(candidate.work, layers)) < seconds_to_beat:
             plan = self._with_layers(candidate.work, layers) or plan
@@ -130,9 +177,7 @@ class _Search:
         return _supposing_resident(candidate.work, self._room_for_layers(candidate, spare_bytes))
 
     def _might_fit(self, work: Workload) -> bool:
-        floor, machine = work.floor, self._machine
-        host = machine.local_ranks * (machine.process_bytes + floor.host + (0 if machine.gpu else floor.device))
-        return host <= machine.host_budget_bytes and (not machine.gpu or floor.device <= machine.device_budget_bytes)
+        return self._room(work) >= 0
 
     def _room_for_layers(self, candidate: Candidate, spare_bytes: float) -> int:
         if candidate.level == Level.NOTHING or self._machine.gpu is None:
@@ -145,7 +190,17 @@ class _Search:
     def _plan(self, work: Workload) -> Plan:
         plan = make_plan(self._tracer, work, self._machine)
         self._temporaries.append(max(0, plan.device.peak_bytes - int(work.floor.device)))
+        peaks = f"{format_size(plan.device.peak_bytes)} on each GPU, " if self._machine.gpu else ""
+        verdict = f"fits, at {format_seconds(plan.step_time.seconds)} a step" if plan.fits else "does not fit"
+        logger.info(f"  {peaks}{format_size(plan.host.peak_bytes)} on the host: {verdict}")
         return plan
+
+
+def _room_in(plan: Plan) -> float:
+    """The share that is spare, of the memory that is the fuller."""
+    return min(
+        memory.spare_bytes / memory.capacity_bytes for memory in (plan.device, plan.host) if memory.capacity_bytes
+    )
 
 
 def _is_doomed(candidate: Candidate, tried: Candidate, plan: Plan) -> bool:

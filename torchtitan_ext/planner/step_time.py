@@ -84,7 +84,7 @@ def _flops(work: Workload, machine: Machine) -> float:
     output = passes * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
     per_token = model.n_layers * (passes * linear + 3.5 * attention + again) + output
     slowdown = _BETWEEN_MATMULS_FUSED if twins >= {"swiglu", "rope", "norm", "loss"} else _BETWEEN_MATMULS
-    slowdown *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu else 1
+    slowdown *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu and machine.gpu.has_bf16 else 1
     return per_token * _rank_tokens(work) / (layout.tensor * layout.pipeline) * slowdown
 
 

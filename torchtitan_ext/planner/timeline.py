@@ -24,6 +24,7 @@ class Job:
     on_gpu: bool
     has_float8: bool
     failed_twins: frozenset[str] = frozenset()
+    has_bf16: bool = True
 
 
 @dataclass(frozen=True)

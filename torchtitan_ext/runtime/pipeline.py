@@ -31,6 +31,21 @@ class _ScheduledStage(nn.Module):
         return self.stage(hidden if self.stage.index else None, Direct([self.batches[int(number)]]))
 
 
+def _connect_neighbours(group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL makes a group's communicator at its first batch of sends and receives, and needs every rank there.
+
+    A schedule that is given its shapes leaves that to the middle of a step, where the ranks may not all meet.
+    """
+    rank, ranks = group.rank(), group.size()
+    transfers = [
+        dist.P2POp(transfer, torch.zeros(1, device=device), group=group, group_peer=peer)
+        for peer in sorted({(rank - 1) % ranks, (rank + 1) % ranks})
+        for transfer in (dist.isend, dist.irecv)
+    ]
+    for work in dist.batch_isend_irecv(transfers):
+        work.wait()
+
+
 class PipelineRunner(Runner):
     """Stage i is on rank i modulo the pipeline's degree. `hidden` is a meta tensor like those between stages."""
 
@@ -47,6 +62,7 @@ class PipelineRunner(Runner):
         self._hidden = hidden
         self._layout = world.layout
         self._group = world.mesh.get_group("pipeline")
+        _connect_neighbours(self._group, world.device)
         self._last_index = len(stages) * world.layout.pipeline - 1
         self._batches: list[MicroBatch] = []
         number = torch.empty(1, dtype=torch.int64, device="meta")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Literal
 
+from torchtitan_ext.config.limits import MAX_SEQ_LEN, MAX_SEQUENCES
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
+from torchtitan_ext.errors import UserError, quoted
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
@@ -14,6 +17,16 @@ TEXT_DATASETS = ("builtin", "text", "c4", "c4_test", "c4_validation")
 COLUMN_NAMES = ("text", "messages", "system", "instruction", "input", "output", "prompt", "completion")
 _NEED_A_PATH = ("text", "sft")
 _GIVE_A_PATH = "give a file, folder, glob or hub data set"
+
+
+def check_dataset_name(name: str, outside: Collection[str]) -> None:
+    if name in (known := [*TEXT_DATASETS, "sft", *outside]):
+        return
+    nearest = "".join(f'Did you mean "{match}"? ' for match in get_close_matches(name, known, n=1))
+    raise UserError(
+        f"There is no data set called {quoted(name)}. {nearest}training.dataset and validation.dataset take: "
+        f'{", ".join(known)}. A path or a hub data set goes in dataset_path, with "text" or "sft" as the data set.'
+    )
 
 
 class DataOptions(Options):
@@ -39,6 +52,21 @@ class DataOptions(Options):
     )
     hub_config: str | None = option("data.hub_config", None, "Configuration (subset) of a hub data set.")
     hub_split: str = option("data.hub_split", "train", "Split of a hub data set.")
+    hub_revision: str | None = option(
+        "data.hub_revision", None, "Branch, tag or commit of a hub data set. A resumed run keeps its commit."
+    )
+    parse_special_tokens: bool = option(
+        "data.parse_special_tokens", False, "Read a special token that is typed in the data as that token."
+    )
+    reader_version: Literal[1, 2] | None = option(
+        "data.reader_version",
+        None,
+        "`1` reads files and rows as the runs of checkpoint format 1 did. If unset: `2`, or that of the resumed run.",
+    )
+
+    @property
+    def is_first_reader(self) -> bool:
+        return self.reader_version == 1
 
     @property
     def column_map(self) -> dict[str, str]:
@@ -83,9 +111,15 @@ class ValidationOptions(Options):
     freq: int = option("validation.freq", 10, "Steps between measurements.", gt=0)
     steps: int = option("validation.steps", -1, "Batches per rank in one measurement; -1 for all the data.", ge=-1)
     local_batch_size: int | None = option(
-        "validation.local_batch_size", None, "Sequences per rank in one batch. If unset: as in training.", gt=0
+        "validation.local_batch_size",
+        None,
+        "Sequences per rank in one batch. If unset: as in training.",
+        gt=0,
+        le=MAX_SEQUENCES,
     )
-    seq_len: int | None = option("validation.seq_len", None, "Tokens per sequence. If unset: as in training.", gt=0)
+    seq_len: int | None = option(
+        "validation.seq_len", None, "Tokens per sequence. If unset: as in training.", gt=0, le=MAX_SEQ_LEN
+    )
 
     def share_split_off(self, data: DataOptions) -> float:
         """How much of the training data is held out."""
@@ -107,6 +141,7 @@ class ValidationOptions(Options):
             "dataset_path": path,
             "hub_split": self.hub_split or "train",
             "hub_config": data.hub_config if path == data.dataset_path else None,
+            "hub_revision": data.hub_revision if path == data.dataset_path else None,
             "columns": [] if dataset == "c4_validation" else data.columns,
         }
         return data.model_copy(update=differences)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchtitan_ext.config.limits import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
 
 if TYPE_CHECKING:
@@ -28,18 +30,30 @@ class ModelOptions(Options):
     pretrained: str | None = option(
         "model.pretrained", None, "Hugging Face folder or hub id: architecture, tokenizer and starting weights."
     )
+    revision: str | None = option(
+        "model.revision", None, "Branch, tag or commit of a hub model. A resumed run keeps its commit."
+    )
     hf_assets_path: str | None = option("model.hf_assets_path", None, "Folder or hub id that has the tokenizer.")
     tokenizer_path: str | None = option("model.tokenizer_path", None, "Tokenizer file or folder; overrides the others.")
     print_after_conversion: bool = option("model.print_after_conversion", False, "Print the model once it is built.")
 
-    dim: int | None = option("model.dim", None, "Width, in place of the flavor's.", gt=0)
-    n_layers: int | None = option("model.n_layers", None, "Number of blocks, in place of the flavor's.", gt=0)
+    dim: int | None = option("model.dim", None, "Width, in place of the flavor's.", gt=0, le=MAX_WIDTH)
+    n_layers: int | None = option(
+        "model.n_layers", None, "Number of blocks, in place of the flavor's.", gt=0, le=MAX_LAYERS
+    )
     n_heads: int | None = option("model.n_heads", None, "Query heads, in place of the flavor's.", gt=0)
     n_kv_heads: int | None = option("model.n_kv_heads", None, "Key and value heads, in place of the flavor's.", gt=0)
-    ffn_dim: int | None = option("model.ffn_dim", None, "Width of the MLP, in place of the flavor's.", gt=0)
-    vocab_size: int | None = option("model.vocab_size", None, "Vocabulary, in place of the flavor's.", gt=0)
+    ffn_dim: int | None = option(
+        "model.ffn_dim", None, "Width of the MLP, in place of the flavor's.", gt=0, le=MAX_WIDTH
+    )
+    vocab_size: int | None = option(
+        "model.vocab_size", None, "Vocabulary, in place of the flavor's.", gt=0, le=MAX_VOCAB_SIZE
+    )
     tie_embeddings: bool | None = option(
         "model.tie_embeddings", None, "Whether input and output share a matrix, in place of the flavor's choice."
+    )
+    rope_scaling_factor: float | None = option(
+        "model.rope_scaling_factor", None, "Llama 3.1's stretch of RoPE, in place of the flavor's; 1 for none.", ge=1
     )
 
     @property
@@ -83,7 +97,7 @@ class ModelOptions(Options):
             if (refusal := self.unknown_flavor()) is not None:
                 yield refusal
             return
-        for field in self.size_overrides:
+        for field in (*self.size_overrides, *(["rope_scaling_factor"] if self.rope_scaling_factor else [])):
             yield Refusal(f"model.{field}", f"The weights in {location} fix the model's sizes. Remove this key.")
         if checkpoint.initial_load_in_hf and (checkpoint.initial_load_path or location) != location:
             yield Refusal("checkpoint.initial_load_path", "model.pretrained names other weights. Keep one of the two.")
@@ -93,5 +107,8 @@ class ModelOptions(Options):
         location = self.weights_location(config.checkpoint)
         if location and self.flavor != "debugmodel":
             yield Notice("model.flavor", f"Has no effect: the architecture is that of {location}.")
+        source = location or self.hf_assets_path
+        if self.revision and (not source or Path(source).expanduser().is_dir()):
+            yield Notice("model.revision", "Has no effect: the model does not come from the hub.")
         if self.pretrained and self.hf_assets_path and self.hf_assets_path != self.pretrained:
             yield Notice("model.hf_assets_path", "Has no effect beside model.pretrained; model.tokenizer_path would.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
+from torchtitan_ext.config.limits import MAX_EPOCHS, MAX_SEQ_LEN, MAX_SEQUENCES
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
 from torchtitan_ext.errors import UserError
 
@@ -17,18 +18,21 @@ class TrainingOptions(Options):
 
     steps: int = option("training.steps", 10000, "Optimizer steps.", gt=0)
     epochs: float | None = option(
-        "training.epochs", None, "Passes over the data; takes the place of `training.steps`.", gt=0
+        "training.epochs", None, "Passes over the data; takes the place of `training.steps`.", gt=0, le=MAX_EPOCHS
     )
-    seq_len: int = option("training.seq_len", 2048, "Tokens per sequence.", gt=0)
-    local_batch_size: int = option("training.local_batch_size", 8, "Sequences per rank in one micro-batch.", gt=0)
+    seq_len: int = option("training.seq_len", 2048, "Tokens per sequence.", gt=0, le=MAX_SEQ_LEN)
+    local_batch_size: int = option(
+        "training.local_batch_size", 8, "Sequences per rank in one micro-batch.", gt=0, le=MAX_SEQUENCES
+    )
     global_batch_size: int = option(
         "training.global_batch_size",
         -1,
         "Sequences per step over all ranks, reached by accumulation; -1 for unset.",
         ge=-1,
+        le=MAX_SEQUENCES,
     )
     gradient_accumulation_steps: int | None = option(
-        "training.gradient_accumulation_steps", None, "Micro-batches per rank in one step.", gt=0
+        "training.gradient_accumulation_steps", None, "Micro-batches per rank in one step.", gt=0, le=MAX_SEQUENCES
     )
     max_norm: float = option("training.max_norm", 1.0, "Gradients are clipped to this norm; 0 for no clipping.", ge=0)
     mixed_precision_param: Literal["bfloat16", "float32"] = option(

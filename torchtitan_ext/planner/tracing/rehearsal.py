@@ -107,6 +107,7 @@ def _standing_in(job: Job, ledger: Ledger) -> Iterator[None]:
         patch.object(attention, "_examples", longest_examples),
         patch.object(devices, "_own_pages", partial(torch.zeros, dtype=torch.uint8)),
         patch.object(devices, "has_float8_matmul", lambda device: job.has_float8),
+        patch.object(attention, "has_bf16_units", lambda device: job.has_bf16),
     ):
         yield
 

@@ -1,0 +1,93 @@
+"""What a resumed run takes from its checkpoint before it opens anything else. Imports no torch.
+
+A run must go on with the model, tokenizer and data that it began with, whatever the hub or a later release has made
+of them since. Whether the checkpoint is whole, and belongs to this run, is settled later, in `start.py`.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torchtitan_ext.checkpoint.folder import MANIFEST_FILE, list_steps, newest_checkpoint
+from torchtitan_ext.checkpoint.manifest import FORMAT_VERSION, Manifest
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.args import ModelArgs
+
+_WEIGHTS_KEYS = ("model.pretrained", "model.revision", "model.hf_assets_path", "checkpoint.initial_load_in_hf")
+_DATA_KEYS = ("training.dataset", "training.dataset_path", "data.hub_revision")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The checkpoint whose position in the data a run will take."""
+
+    path: Path
+    manifest: Manifest
+    config: Config
+    is_resumed: bool  # and not another run's, which this one starts from
+
+    @classmethod
+    def find(cls, config: Config) -> "Earlier | None":
+        options = config.checkpoint
+        folder = Path(config.job.dump_folder).expanduser() / Path(options.folder).expanduser()
+        try:
+            steps = list_steps(folder) if options.enable else {}
+            if step := max(steps, default=0) if options.load_step == -1 else options.load_step:
+                path = steps[step]
+            elif options.initial_load_path and not options.initial_load_model_only:
+                path = newest_checkpoint(Path(options.initial_load_path))
+            else:
+                return None
+            manifest = Manifest(**json.loads((path / MANIFEST_FILE).read_bytes()))
+        except (OSError, KeyError, TypeError, ValueError, UserError):
+            return None
+        return cls(path, manifest, config, is_resumed=step > 0) if manifest.format_version <= FORMAT_VERSION else None
+
+    def _has_same(self, *keys: str) -> bool:
+        now = self.config.flat()
+        return all(self.manifest.config.get(key) == now[key] for key in keys)
+
+    def with_its_sources(self) -> Config:
+        """The config, with the revisions and the reader that the run began with."""
+        model, data, saved = self.config.model, self.config.data, self.manifest
+        if self.has_same_base and (revision := (saved.base_weights or {}).get("revision")):
+            model = model.model_copy(update={"revision": revision})
+        restarts_data = "dataloader" in self.config.checkpoint.exclude_from_loading
+        if not restarts_data or self._has_same("checkpoint.exclude_from_loading", *_DATA_KEYS):  # it acts once
+            source = saved.data_source or {"reader_version": 1}
+            data = data.model_copy(update={"reader_version": data.reader_version or source["reader_version"]})
+            if self._has_same(*_DATA_KEYS) and source.get("hub_revision"):
+                data = data.model_copy(update={"hub_revision": source["hub_revision"]})
+        return replace(self.config, model=model, data=data)
+
+    @property
+    def has_same_base(self) -> bool:
+        """By its name."""
+        path_keys = ["checkpoint.initial_load_path"] if self.config.checkpoint.initial_load_in_hf else []
+        return self.is_resumed and self._has_same(*_WEIGHTS_KEYS, *path_keys)
+
+    @property
+    def stands_in_for_base(self) -> bool:
+        """A base that is in a folder here is read again, so that a change to it is noticed."""
+        location = self.config.model.weights_location(self.config.checkpoint)
+        return self.has_same_base and bool(location) and not _is_here(location)
+
+    @property
+    def architecture(self) -> ModelArgs | None:
+        try:
+            return self.manifest.model_args if self.stands_in_for_base else None
+        except (KeyError, TypeError):
+            return None
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        model = self.config.model
+        location = model.tokenizer_path or model.weights_location(self.config.checkpoint) or model.hf_assets_path
+        is_same = self.has_same_base and self._has_same("model.tokenizer_path")
+        return self.path / "tokenizer" if is_same and location and not _is_here(location) else None
+
+
+def _is_here(location: Any) -> bool:
+    return Path(location).expanduser().exists()

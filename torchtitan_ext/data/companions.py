@@ -1,0 +1,58 @@
+"""What lies beside a tokenizer in a model's folder. Training has no use for it, but an export must have it again."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchtitan_ext.config.text import read_text
+from torchtitan_ext.errors import UserError
+
+# llama.cpp and other converters prefer these to tokenizer.json.
+COPIED_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+
+# These describe the source's own files or code, or are other spellings of what an export writes.
+_STALE_KEYS = {
+    *("_from_model_config", "_name_or_path", "name_or_path", "transformers_version", "auto_map", "tokenizer_file"),
+    *("dtype", "rope_parameters", "is_local", "backend"),
+}
+
+
+@dataclass(frozen=True)
+class Companions:
+    tokenizer_settings: dict[str, Any] = field(default_factory=dict)
+    generation_settings: dict[str, Any] = field(default_factory=dict)
+    model_settings: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Companions":
+        names = ("tokenizer_config.json", "generation_config.json", "config.json")
+        tokenizer, generation, model = (lasting_settings(folder / name) for name in names)
+        files = {name: (folder / name).read_bytes() for name in COPIED_FILES if (folder / name).is_file()}
+        return cls(tokenizer, generation, model if "model_type" in model else {}, files)
+
+
+def lasting_settings(path: Path | None) -> dict[str, Any]:
+    return {key: value for key, value in (read_settings(path) if path else {}).items() if key not in _STALE_KEYS}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}:{error.lineno}: not valid JSON ({error.msg}). Mend it, or download it again."
+        ) from None
+    except (RecursionError, ValueError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} does not hold a JSON object. Download it again.")
+    return settings
+
+
+def write_settings(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
