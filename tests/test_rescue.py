@@ -109,6 +109,7 @@ def ways_to_end(data):
 
 def _end_in_each_way(folder, ways):
     windows._CHARS_PER_CALL, opening._SURVEYED_DOCUMENTS, hub.RETRY_SECONDS = 1, 1, (0,)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     data, outcomes = folder / "data", {}
     values = OFFLOAD | {"training.dataset": "text", "training.dataset_path": str(data), "model.n_layers": 1}
     values |= {"job.extensions": [f"{__name__}:Planted"], "validation.enable": True, "validation.freq": 2}

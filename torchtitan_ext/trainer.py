@@ -89,8 +89,8 @@ class Trainer:
         self._since_report["tokens"] += tokens
         self.steps_done, self.tokens_seen, self._has_untrained_batch = step, self.tokens_seen + tokens, False
 
-        for hook in built.policies.after_step if is_finite else ():
-            with self._rescue.around_own_work(), self._phase("the update"):
+        with self._rescue.around_own_work(), self._phase("the update"):  # once, since ranks may have different hooks
+            for hook in built.policies.after_step if is_finite else ():
                 hook(built.model)
         return result
 

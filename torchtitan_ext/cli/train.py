@@ -39,11 +39,13 @@ def run(args: argparse.Namespace) -> None:
     start_logging()
     config = config_from_arguments(args)
     ranks = choose_local_ranks(_requested_ranks(args), config.job.device)
-    _announce(config)
+    check_dataset_names(config)
+    print_notices(config)
     if config["offload.auto"]:
         args.overrides += preflight.fitting_overrides(config, ranks)
     else:
         preflight.check(config, ranks, ranks)
+    _announce(config)
     launch([sys.executable, "-m", "torchtitan_ext", "train", args.config, *args.overrides], ranks)
 
 
@@ -62,6 +64,8 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
                 "itself. Run `torchtitan-ext fit` once, and train on its output with --offload.auto false."
             )
         if os.environ["RANK"] == "0":
+            check_dataset_names(config)
+            print_notices(config)
             _announce(config)
         if os.environ["LOCAL_RANK"] == "0":
             preflight.check(config, int(os.environ["WORLD_SIZE"]), local_ranks)
@@ -75,8 +79,6 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
 
 
 def _announce(config: Config) -> None:
-    check_dataset_names(config)
-    print_notices(config)
     is_default = config.source == find_config(DEFAULT_CONFIG)
     logger.info(f"Config: {config.source}{', the default' if is_default else ''}")
     checkpoint = config.checkpoint

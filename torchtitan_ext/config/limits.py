@@ -5,6 +5,6 @@ MAX_SEQUENCES = 1 << 20  # in a step, and so in any part of one
 MAX_STEP_TOKENS = 1 << 30
 MAX_EPOCHS = 100_000
 MAX_LAYERS = 2048
-MAX_WIDTH = 1 << 20
+MAX_WIDTH = 1 << 24
 MAX_VOCAB_SIZE = 1 << 24
 MAX_LOCAL_RANKS = 256

@@ -27,7 +27,7 @@ def model_to_plan(config: Config) -> ModelArgs:
     if location and not Path(location).expanduser().exists() and (published := _published(location)):
         from huggingface_hub import try_to_load_from_cache
 
-        cached = try_to_load_from_cache(location, "config.json", revision=config.model.revision)
+        cached = try_to_load_from_cache(location, "config.json", None, config.model.revision)
         return read_architecture(ModelFiles(str(Path(cached).parent))) if isinstance(cached, str) else published
     return architecture(config.model, config.checkpoint)
 
