@@ -2,6 +2,7 @@
 # Run the tests, installing first if need be. Arguments go to pytest.
 #
 #   ./run_tests.sh          everything that needs no GPU, on all cores
+#   ./run_tests.sh --quick  the unit tests, and the integration tests that are marked `quick`
 #   ./run_tests.sh --gpu    the integration tests, on this machine's GPUs
 set -euo pipefail
 

@@ -22,7 +22,7 @@ from gpu_offload import OFFLOAD, TINY, accelerator_name, ours
 from gpu_peers import HAS_LIGER, deepspeed_offload, transformers_with_peft
 from harness import Measurement, in_new_process
 
-from torchtitan_ext.config.sizes import GIB
+from torchtitan_ext.machine.sizes import GIB
 
 STEP_LIMIT_SECONDS, KERNEL_LIMIT_SECONDS = 120, 30
 SHARE_FOR_STEPS = 0.85  # of the whole time, so that the kernels get their turn

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_ext.config.sections.training import OptimizerOptions
-from torchtitan_ext.device import select_device, synchronize
+from torchtitan_ext.engine.fast.unit_state import chunks
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.kernels.twins import TWINS, uses_twin, using_twins
-from torchtitan_ext.models.rope import rotate
+from torchtitan_ext.machine.device import select_device, synchronize
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.cross_entropy import cross_entropy_in_place
 from torchtitan_ext.nn.lora import add_adapter
 from torchtitan_ext.nn.norm import add_and_normalize
 from torchtitan_ext.nn.projection import project
+from torchtitan_ext.nn.rope import rotate
 from torchtitan_ext.nn.swiglu import swiglu
-from torchtitan_ext.offload.unit_state import stretches
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Format, Split
-from torchtitan_ext.selfcheck.cases import Sizes
+from torchtitan_ext.training.selfcheck.cases import Sizes
 
 FULL_SIZES = Sizes(4096, 14336, 32, 8, 128, 128256, sequences=1, tokens=8192)
 TINY_SIZES = Sizes(64, 128, 2, 1, 16, 320, sequences=1, tokens=32)
@@ -138,7 +138,7 @@ def _adam(sizes: Sizes, fused: Format, plain: Format, gradient_dtype: torch.dtyp
     def update() -> None:
         if uses_twin("adam", gradient.device):
             return format.update_with_twin(weight, gradient, state, step)
-        for part in stretches(numel):
+        for part in chunks(numel):
             format.update(weight[part], gradient[part], [array[part] for array in state], step, part.start)
         return None
 

@@ -20,9 +20,9 @@ from harness import TIMED_STEPS, Measurement, in_new_process, time_steps, traine
 from rich.console import Console
 from rich.table import Table
 
-from torchtitan_ext.config.sizes import GIB
-from torchtitan_ext.device import capacity_bytes, device_name, select_device
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.device import capacity_bytes, device_name, select_device
+from torchtitan_ext.machine.sizes import GIB
 
 COMMON = {"training.local_batch_size": 1, "training.seq_len": 8192, "activation_checkpoint.mode": "full"}
 TINY = {"model.dim": 32, "model.n_layers": 3, "model.n_heads": 2, "model.n_kv_heads": 1, "model.ffn_dim": 64}

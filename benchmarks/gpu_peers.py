@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import config_from_values
-from torchtitan_ext.device import select_device
 from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.models.source import architecture
 
 HAS_LIGER = find_spec("liger_kernel") is not None

@@ -14,11 +14,11 @@ import psutil
 import torch
 
 from torchtitan_ext.config.load import config_from_values
-from torchtitan_ext.device import synchronize, take_memory_peaks
 from torchtitan_ext.extensions import BUILT_IN
-from torchtitan_ext.host import peak_resident_bytes
-from torchtitan_ext.run import open_run
-from torchtitan_ext.trainer import Trainer
+from torchtitan_ext.launch.training import PlannedTrainer
+from torchtitan_ext.machine.device import synchronize, take_memory_peaks
+from torchtitan_ext.machine.host import peak_resident_bytes
+from torchtitan_ext.training.run import open_run
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ TIMED_STEPS = 2
 
 def in_new_process(function: Callable[..., T], *args: Any, timeout_seconds: float | None = None) -> T:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchtitan_ext.trainer", "torch._dynamo"])
+    context.set_forkserver_preload(["torchtitan_ext.training.trainer", "torch._dynamo"])
     # What a library prints goes to standard error, away from the results.
     with ProcessPoolExecutor(1, context, initializer=os.dup2, initargs=(2, 1)) as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
@@ -40,11 +40,11 @@ def in_new_process(function: Callable[..., T], *args: Any, timeout_seconds: floa
 
 
 @contextmanager
-def trainer_for(values: dict[str, Any]) -> Iterator[Trainer]:
+def trainer_for(values: dict[str, Any]) -> Iterator[PlannedTrainer]:
     with tempfile.TemporaryDirectory() as folder:
         config = config_from_values({"job.dump_folder": folder} | values, BUILT_IN)
         with open_run(config) as run:
-            yield Trainer(run)
+            yield PlannedTrainer(run)
 
 
 @dataclass(frozen=True)

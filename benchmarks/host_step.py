@@ -18,10 +18,10 @@ from rich.console import Console
 from rich.table import Table
 
 from torchtitan_ext.config.sections.training import OptimizerOptions
-from torchtitan_ext.device import host_zeros
-from torchtitan_ext.host import usable_cores
-from torchtitan_ext.offload.state_store import InMemory
-from torchtitan_ext.offload.unit_state import stretches
+from torchtitan_ext.engine.fast.state_store import InMemory
+from torchtitan_ext.engine.fast.unit_state import chunks
+from torchtitan_ext.machine.device import host_zeros
+from torchtitan_ext.machine.host import usable_cores
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Format, Split
 
@@ -34,11 +34,11 @@ def ours(format: Format, parameters: int, pool: ThreadPoolExecutor) -> Work:
     weights, gradient = (host_zeros(parameters, torch.bfloat16).normal_() for _ in range(2))
     store, step = InMemory(format.state_dtypes, parameters, torch.device("cpu")), AdamStep(OPTIONS, 10, 1e-4, 0.5)
 
-    def update(stretch: slice) -> None:
-        with store.window(stretch) as state:
-            format.update(weights[stretch], gradient[stretch], state, step, stretch.start)
+    def update(chunk: slice) -> None:
+        with store.window(chunk) as state:
+            format.update(weights[chunk], gradient[chunk], state, step, chunk.start)
 
-    return lambda: list(pool.map(update, stretches(parameters)))
+    return lambda: list(pool.map(update, chunks(parameters)))
 
 
 def peers(parameters: int) -> dict[str, Work]:

@@ -22,7 +22,6 @@ from safetensors.torch import save_file
 from torchtitan_ext.data.vocabularies import byte_pipeline
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.hf_layout import hf_name
 from torchtitan_ext.models.source import starting_weights
 from torchtitan_ext.nn import nf4
 
@@ -41,7 +40,7 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 def write_model(folder: Path, args: ModelArgs) -> None:
-    tensors = {hf_name(name): torch.randn(shape, dtype=torch.bfloat16) for name, shape in args.weight_shapes.items()}
+    tensors = {each.hf_name: torch.randn(each.shape, dtype=torch.bfloat16) for each in args.spec.parameters.values()}
     save_file(tensors, folder / "model.safetensors")
     config = {
         "model_type": "llama",
@@ -72,12 +71,12 @@ def loading_seconds(values: dict[str, Any]) -> float:
 
 
 def quantizing_ns_per_parameter(args: ModelArgs) -> dict[str, float]:
-    """The kernel on one thread, and torch's operators on all, in bands as a run loads them."""
+    """The kernel on one thread, and torch's operators on all, in chunks as a run loads them."""
     weight = torch.randn(args.ffn_dim, args.dim, dtype=torch.bfloat16)
-    bands = [weight[band.slices] for band in Box.whole(weight.shape).bands()]
+    chunks = [weight[chunk.slices] for chunk in Box.whole(weight.shape).row_chunks()]
     sides = {"kernel": nf4.quantize, "torch": nf4.quantize_with_torch}
     return {
-        name: best_seconds(lambda quantize=quantize: list(map(quantize, bands))) * 1e9 / weight.numel()
+        name: best_seconds(lambda quantize=quantize: list(map(quantize, chunks))) * 1e9 / weight.numel()
         for name, quantize in sides.items()
     }
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness import Measurement, in_new_process, time_steps, trainer_for
 
-from torchtitan_ext.config.sizes import GIB
+from torchtitan_ext.machine.sizes import GIB
 
 COMMON = {
     "job.device": "cpu",

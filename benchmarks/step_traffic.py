@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.extensions import BUILT_IN
-from torchtitan_ext.geometry import Geometry
+from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.timeline import Job
+from torchtitan_ext.planner.tracing.dry_run import DryRun
 from torchtitan_ext.planner.tracing.internals import DEVICE_TYPE, Tracing
-from torchtitan_ext.planner.tracing.rehearsal import Rehearsal
 
 LORA = {"lora.enable": True, "lora.rank": 16}
 METHODS = {"Full": {}, "LoRA": LORA, "QLoRA": LORA | {"lora.quantize_base": "nf4"}}
@@ -73,12 +73,12 @@ class Counting(Tracing):
         self.totals["adam_bytes" if "adam" in name else "between_bytes"] += device_bytes(inputs, results)
 
 
-def count_step(rehearsal: Rehearsal, values: dict[str, Any], micro_batches: int, layers: int | None) -> dict[str, int]:
+def count_step(dry_run: DryRun, values: dict[str, Any], micro_batches: int, layers: int | None) -> dict[str, int]:
     config = config_from_values(values | {"training.gradient_accumulation_steps": micro_batches}, BUILT_IN)
     model = model_to_plan(config)
     model = replace(model, n_layers=layers or model.n_layers)
     Counting.totals.clear()
-    rehearsal.trace(Job(json.dumps(values), model, Geometry.of(config, model, 1), 0, on_gpu=True, has_float8=False))
+    dry_run.trace(Job(json.dumps(values), model, Geometry.of(config, model, 1), 0, on_gpu=True, has_float8=False))
     return {name: Counting.totals[name] for name in ("between_bytes", "launches", "adam_bytes", "bus_bytes")}
 
 
@@ -90,7 +90,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    rehearsal, rows = Rehearsal(Counting), []
+    dry_run, rows = DryRun(Counting), []
     for job in BUDGETS:
         method, sequences, tokens, micro_batches = job
         for offload, budgets in ((False, BUDGETS), (True, OFFLOADED_BUDGETS)):
@@ -104,7 +104,7 @@ def main() -> None:
             }
             rows.append(
                 {"job": f"{method}, {sequences} x {tokens:,} x {micro_batches}", "offload": offload}
-                | count_step(rehearsal, values, micro_batches, args.layers)
+                | count_step(dry_run, values, micro_batches, args.layers)
                 | {"budget_bytes": budgets[job][0] * 10**9, "budget_launches": budgets[job][1]}
             )
     if args.json:

@@ -61,7 +61,7 @@ make_venv() {
 check_gpus() {
     local problem
     [[ -z ${on_cpu:-} ]] || return 0
-    problem=$(cd "$repository" && "$python" -m torchtitan_ext.gpus "$(sed -n 's/^torch==//p' scripts/constraints.txt)" 2>&1) ||
+    problem=$(cd "$repository" && "$python" -m torchtitan_ext.machine.gpus "$(sed -n 's/^torch==//p' scripts/constraints.txt)" 2>&1) ||
         fail "$problem"$'\n'"Then run the same command again. To use the CPU, put CUDA_VISIBLE_DEVICES= before it."
 }
 

@@ -1,16 +1,21 @@
 import os
+from pathlib import Path
 
 import pytest
+
+INTEGRATION = Path(__file__).parent / "integration"
 
 # Tests run side by side, and OpenMP's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="of the integration tests, run only those marked `quick`")
     parser.addoption("--gpu", action="store_true", help="run the accelerator's tests on CUDA, not on the simulator")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: an integration test that --quick runs too")
     config.addinivalue_line("markers", "gpu: uses the `accelerator` fixture, so --gpu runs it on real cards")
     if config.getoption("--gpu") and not _gpu_count():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
@@ -18,7 +23,11 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        slow = [item for item in items if INTEGRATION in item.path.parents and not item.get_closest_marker("quick")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
     for item in items:
         if "accelerator" in item.fixturenames:
             item.add_marker("gpu")

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Generic, Literal, TypeVar, get_args
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
 from torchtitan_ext.config.sections.data import check_dataset_name
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.family import ModelFamily
+from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 if TYPE_CHECKING:
     import torch
@@ -18,14 +21,25 @@ if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
     from torchtitan_ext.data.datasets import DatasetFactory
     from torchtitan_ext.distributed.layout import Layout
-    from torchtitan_ext.models.args import ModelArgs
-    from torchtitan_ext.models.llama import Llama
+    from torchtitan_ext.engine.protocol import Engine
+    from torchtitan_ext.engine.units import CrossEntropy, MicroBatch, Route
+    from torchtitan_ext.models.decoder import Decoder
     from torchtitan_ext.models.weights import WeightSource
-    from torchtitan_ext.runtime.engine import Engine
-    from torchtitan_ext.runtime.sharding import Placement
-    from torchtitan_ext.runtime.units import CrossEntropy, MicroBatch, Route
+    from torchtitan_ext.parallel.fsdp import Placement
 
-__all__ = ["Extension", "Finding", "JobInfo", "Notice", "Policies", "Refusal", "option"]
+__all__ = [
+    "Extension",
+    "Finding",
+    "JobInfo",
+    "ModelArgs",
+    "ModelFamily",
+    "ModelSpec",
+    "Notice",
+    "ParameterSpec",
+    "Policies",
+    "Refusal",
+    "option",
+]
 
 T = TypeVar("T")
 
@@ -50,14 +64,14 @@ class Slot(Generic[T]):
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
-        self._owner: Extension | None = None
+        self.owner: Extension | None = None
         self.value: T | None = None
 
     def claim(self, owner: Extension, value: T) -> None:
-        if self._owner is not None:
-            names = f"{type(self._owner).__name__} and {type(owner).__name__}"
+        if self.owner is not None:
+            names = f"{type(self.owner).__name__} and {type(owner).__name__}"
             raise UserError(f"The extensions {names} both set {self._subject}. Turn one of them off.")
-        self._owner, self.value = owner, value
+        self.owner, self.value = owner, value
 
 
 @dataclass
@@ -65,14 +79,14 @@ class Policies:
     """What the extensions ask of the build. Lists apply in the order of the extensions."""
 
     # Rewrites of the model on the meta device. They keep the parameters' names.
-    transforms: dict[BuildStage, list[Callable[[Llama], None]]] = field(
+    transforms: dict[BuildStage, list[Callable[[Decoder], None]]] = field(
         default_factory=lambda: {stage: [] for stage in BUILD_STAGES}
     )
     # Each wraps the starting weights, to give values to parameters that a transform added.
     weight_sources: list[Callable[[WeightSource], WeightSource]] = field(default_factory=list)
     cross_entropy_wrappers: list[Callable[[CrossEntropy], CrossEntropy]] = field(default_factory=list)
     forward_contexts: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)  # and backward
-    after_step: list[Callable[[Llama], None]] = field(default_factory=list)
+    after_step: list[Callable[[Decoder], None]] = field(default_factory=list)
     at_exit: list[Callable[[], None]] = field(default_factory=list)
     reuses_block_weights: bool = False  # in one forward, so that their gradients need summing in fp32
 
@@ -90,6 +104,14 @@ class Extension(Options):
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         """Add to `policies`. Called once on each rank, before anything is allocated."""
 
+    def describe(self, spec: ModelSpec, config: Config) -> ModelSpec:
+        """What its transforms do to the parameters, without torch. If left out, that is read back from the module."""
+        return spec
+
+    def families(self) -> Sequence[type[ModelFamily]]:
+        """Families that `model.name` or a pretrained model may name."""
+        return ()
+
     def datasets(self) -> Mapping[str, DatasetFactory]:
         """Data sets that `training.dataset` may name."""
         return {}
@@ -97,6 +119,33 @@ class Extension(Options):
 
 def extensions_of(config: Config) -> list[Extension]:
     return [extension for extension in config.extensions if isinstance(extension, Extension)]
+
+
+def is_outside(extension: Options) -> bool:
+    return type(extension).__module__.partition(".")[0] != __package__
+
+
+def import_path(extension: Options) -> str:
+    return f"{type(extension).__module__}:{type(extension).__qualname__}"
+
+
+def outside_contributors(config: Config) -> list[Extension]:
+    """The outside extensions that take part in the build."""
+    outside = filter(is_outside, extensions_of(config))
+    return [extension for extension in outside if type(extension).contribute is not Extension.contribute]
+
+
+def is_fully_described(config: Config) -> bool:
+    """Whether `described_spec` tells all that the extensions do to the parameters."""
+    return all(type(extension).describe is not Extension.describe for extension in outside_contributors(config))
+
+
+def described_spec(config: Config, args: ModelArgs, built_in_only: bool = False) -> ModelSpec:
+    spec = args.spec
+    for extension in extensions_of(config):
+        if not (built_in_only and is_outside(extension)):
+            spec = extension.describe(spec, config)
+    return spec
 
 
 def outside_datasets(config: Config) -> dict[str, DatasetFactory]:

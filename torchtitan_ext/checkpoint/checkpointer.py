@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from torchtitan_ext import host
 from torchtitan_ext.checkpoint import folder as folders
 from torchtitan_ext.checkpoint.manifest import Checksums, Manifest, Progress, RunDescription, Segment, segment_of
 from torchtitan_ext.checkpoint.ranks import Ranks
@@ -25,8 +24,9 @@ from torchtitan_ext.checkpoint.reader import Checkpoint, open_checkpoint
 from torchtitan_ext.checkpoint.start import Start, choose_start
 from torchtitan_ext.checkpoint.writer import Piece, list_pieces, snapshot, write_pieces
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
-from torchtitan_ext.config.sizes import format_size
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.sizes import format_size
 from torchtitan_ext.optim.state import TrainingState
 
 __all__ = ["Checkpointer", "Progress", "RunDescription"]
@@ -42,6 +42,7 @@ class Checkpointer:
     def __init__(self, options: CheckpointOptions, dump_folder: Path, run: RunDescription) -> None:
         self.folder = Path(dump_folder) / Path(options.folder).expanduser()
         self._options, self._run = options, run
+        self._added = {each.name for each in run.added}
         self._saves = options.enable and not options.load_only
         self._start = Start()
         self._holds = ExitStack()  # on what is to be loaded, which another run may want to prune
@@ -128,12 +129,14 @@ class Checkpointer:
         return self._start.progress
 
     def _restore(self, state: TrainingState, path: Path) -> None:
-        saved = [shard for shard in state.shards if shard.trainable or not self._run.adapters_only]
-        by_rank = self._ranks.gather({shard.name: shard.full_shape for shard in saved})
+        by_rank = self._ranks.gather(state.shards)
 
         def restore() -> None:
             checkpoint = self._open(path)
-            checkpoint.check_weights({name: shape for shapes in by_rank for name, shape in shapes.items()})
+            added = self._added & checkpoint.shapes.keys()  # format 1 left the frozen ones out beside adapters
+            shards = (shard for shards in by_rank for shard in shards)
+            saved = (shard for shard in shards if shard.trainable or not self._run.adapters_only or shard.name in added)
+            checkpoint.check_weights({shard.name: shard.full_shape for shard in saved})
             checkpoint.restore(state, self._start.with_optimizer)
 
         with self._explaining(f"Cannot load {path.name}"):
@@ -153,10 +156,7 @@ class Checkpointer:
         """Refuse to train if not even one save fits on the disk, and warn if they will not all fit."""
         if not self._saves or self._start.is_finished:
             return
-        options = self._options
-        pieces = list_pieces(
-            state, Progress(), not self._run.adapters_only, weights_only=options.create_seed_checkpoint
-        )
+        pieces = self._pieces(state, Progress(), weights_only=self._options.create_seed_checkpoint)
         size = sum(self._ranks.gather(sum(piece.size_bytes for piece in pieces)))
         free = self._ranks.first(lambda: shutil.disk_usage(self.folder).free)
         room = f"A checkpoint takes {format_size(size)}, and {self.folder} has {format_size(free)} free"
@@ -205,7 +205,7 @@ class Checkpointer:
         is_export = last and self._options.last_save_model_only and progress.step > 0
         manifest = Manifest.describe(self._run, progress, weights_only=is_export or progress.step == 0)
         dtype = getattr(torch, self._options.export_dtype) if is_export else torch.float32
-        pieces = list(list_pieces(state, progress, not self._run.adapters_only, manifest.weights_only, dtype))
+        pieces = self._pieces(state, progress, manifest.weights_only, dtype)
         with self._saving(path):
             self._ranks.first(lambda: self._begin_folder(folders.unfinished(path), manifest))
         if self._options.async_mode != "disabled" and not last and self._snapshot_fits(pieces):
@@ -214,6 +214,11 @@ class Checkpointer:
             self._write(pieces, path)
         self._saved_at = time.monotonic()
         return path
+
+    def _pieces(
+        self, state: TrainingState, progress: Progress, weights_only: bool, dtype: torch.dtype = torch.float32
+    ) -> list[Piece]:
+        return list(list_pieces(state, progress, not self._run.adapters_only, weights_only, dtype, self._added))
 
     def save_after_failure(self, state: TrainingState, progress: Progress) -> Path | None:
         """At once, and pruning nothing: if the run has diverged, an earlier step is the one to go back to."""

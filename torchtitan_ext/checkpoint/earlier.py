@@ -78,7 +78,7 @@ class Earlier:
     def architecture(self) -> ModelArgs | None:
         try:
             return self.manifest.model_args if self.stands_in_for_base else None
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, UserError):
             return None
 
     @property

@@ -15,9 +15,3 @@ def state_key(name: str, field: str) -> str:
 
 def is_weight(key: str) -> bool:
     return not _NOT_A_WEIGHT.fullmatch(key)
-
-
-def current_key(key: str) -> str:
-    """Translate from the other releases: before 0.2 weights had a prefix, and 0.3 renamed four layers."""
-    key = key.removeprefix("model.").replace(".attention.qkv_linear.", ".attention.")
-    return re.sub(r"(^|\.)lm_head\.", r"\1output.", key)

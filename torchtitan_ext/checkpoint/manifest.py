@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.checkpoint.folder import CHECKSUMS_FILE, MANIFEST_FILE, DamagedCheckpoint
+from torchtitan_ext.checkpoint.format_1 import terms_from_settings
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import ModelArgs, RopeScaling
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import DEFAULT_FAMILY
+from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
-# 2 adds the origin of a full run's weights, `data_source`, a checksum of the text, and the tokenizer's companions.
+# 2 adds the spec, a full run's base, `data_source`, a checksum of the text, and the tokenizer's companions.
 FORMAT_VERSION = 2
 
 Segment = tuple[int, int]  # length in bytes, CRC-32
@@ -33,11 +36,17 @@ class RunDescription:
     data_source: dict[str, Any] | None = None  # the version of the reader, and the hub's revision
     # Given a saved position in data that has changed since: whether it was only mended, beyond that position.
     was_mended_after: Callable[[dict[str, Any]], bool] = lambda position: False
+    spec: ModelSpec | None = None  # if None, it follows from `config` as it did in format 1
 
     @property
     def adapters_only(self) -> bool:
-        """Whether the frozen weights are left out, to be found again through `base_weights`."""
-        return bool(self.config.get("lora.enable"))
+        """Whether the base's frozen weights are left out, to be found again through `base_weights`."""
+        return not (self.spec.saves_base if self.spec else terms_from_settings(self.config)["saves_base"])
+
+    @property
+    def added(self) -> list[ParameterSpec]:
+        """The parameters that extensions have added."""
+        return [each for each in self.spec.parameters.values() if each.is_added] if self.spec else []
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Manifest:
     data_state: dict[str, Any] | None
     config: dict[str, Any]
     data_source: dict[str, Any] | None = None
+    spec: dict[str, Any] | None = None
 
     @classmethod
     def describe(cls, run: RunDescription, progress: Progress, weights_only: bool = False) -> Manifest:
@@ -74,16 +84,25 @@ class Manifest:
             data_state=progress.data_state,
             config=run.config,
             data_source=run.data_source,
+            spec=run.spec.as_json() if run.spec else None,
         )
         return cls(**json.loads(manifest.to_json()))
 
     @property
     def model_args(self) -> ModelArgs:
-        scaling = self.architecture["rope_scaling"]
-        return replace(ModelArgs(**self.architecture), rope_scaling=scaling and RopeScaling(**scaling))
+        return ModelArgs.from_json(self.architecture)
+
+    @property
+    def family(self) -> str:
+        return self.architecture.get("family", DEFAULT_FAMILY)
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """The spec's `saves_base`, `settings` and `storage_settings`, which can be read without its family."""
+        return self.spec or terms_from_settings(self.config)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1) + "\n"
+        return json.dumps(vars(self), indent=1) + "\n"
 
 
 def segment_of(content: bytes | memoryview) -> Segment:

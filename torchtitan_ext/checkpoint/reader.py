@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ from torch import Tensor
 
 from torchtitan_ext.checkpoint import keys
 from torchtitan_ext.checkpoint.folder import CHECKSUMS_FILE, is_ours
-from torchtitan_ext.checkpoint.fused import UnfusingStore
+from torchtitan_ext.checkpoint.format_1 import spec_from_settings
 from torchtitan_ext.checkpoint.manifest import Checksums, read_manifest
+from torchtitan_ext.checkpoint.store import TensorStore
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError, shell_word
-from torchtitan_ext.optim.state import FIELDS, TrainingState, band_numel
+from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, HEAD_WEIGHT, ModelSpec
+from torchtitan_ext.models.torchtitan import Unfused
+from torchtitan_ext.optim.state import FIELDS, TrainingState, chunk_numel
 
 
 class Checkpoint:
@@ -24,9 +28,12 @@ class Checkpoint:
 
     def __init__(self, path: Path, checksums: Checksums | None = None, n_kv_heads: int | None = None) -> None:
         self.path = Path(path)
-        self._store = UnfusingStore(self.path, checksums, n_kv_heads)
-        self.shapes = {key: shape for key, shape in self._store.shapes.items() if keys.is_weight(key)}
-        self.has_optimizer = any(keys.state_key(name, "exp_avg") in self._store.shapes for name in self.shapes)
+        self._store = TensorStore(self.path, checksums)
+        self._tensors: TensorStore | Unfused = self._store
+        if checksums is None:  # torchtitan's
+            self._tensors = Unfused(self._store.shapes, self._store.read, n_kv_heads)
+        self.shapes = {key: shape for key, shape in self._tensors.shapes.items() if keys.is_weight(key)}
+        self.has_optimizer = any(keys.state_key(name, "exp_avg") in self._tensors.shapes for name in self.shapes)
 
     @property
     def description(self) -> str:
@@ -46,13 +53,13 @@ class Checkpoint:
         return self._store.read_count(keys.TOKENS_SEEN)
 
     def read(self, name: str, box: Box) -> Tensor:
-        return self._store.read(name, box)
+        return self._tensors.read(name, box)
 
     def check_weights(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a checkpoint that does not hold exactly these weights."""
         extra = [name for name in self.shapes if name not in expected]
-        if "output.weight" in extra and self._is_tied():
-            extra.remove("output.weight")
+        if HEAD_WEIGHT in extra and self._is_tied():
+            extra.remove(HEAD_WEIGHT)
         faults = {
             "it lacks": [name for name in expected if name not in self.shapes],
             "the model has no": extra,
@@ -70,32 +77,32 @@ class Checkpoint:
         if found:
             raise UserError(
                 f"The checkpoint {self.path} is of another model: {'; '.join(found)}. "
-                "Set model.flavor and the other [model] and [lora] keys as they were in the run that saved it."
+                "Set model.flavor, the other [model] keys and the extensions as they were in the run that saved it."
             )
 
     def _is_tied(self) -> bool:
         """torchtitan stores a tied matrix under both of its names."""
-        shape = self.shapes["output.weight"]
-        if self.shapes.get("tok_embeddings.weight") != shape:
+        shape = self.shapes[HEAD_WEIGHT]
+        if self.shapes.get(EMBEDDING_WEIGHT) != shape:
             return False
-        sample = next(Box.whole(shape).bands())
-        return torch.equal(self.read("output.weight", sample), self.read("tok_embeddings.weight", sample))
+        sample = next(Box.whole(shape).row_chunks())
+        return torch.equal(self.read(HEAD_WEIGHT, sample), self.read(EMBEDDING_WEIGHT, sample))
 
     def restore(self, state: TrainingState, with_optimizer: bool) -> None:
-        """Fill those of this rank's shards that it holds, one band at a time."""
-        max_numel = band_numel(state)
+        """Fill those of this rank's shards that it holds, one chunk at a time."""
+        max_numel = chunk_numel(state)
         for shard in state.shards:
             if not (shard.name in self.shapes and shard.box.numel):
                 continue
             for field in FIELDS if with_optimizer and shard.trainable else FIELDS[:1]:
                 key = keys.state_key(shard.name, field)
-                if key not in self._store.shapes:
+                if key not in self._tensors.shapes:
                     raise UserError(f"The checkpoint {self.path} lacks {key}. Only its weights can be loaded.")
-                for band in shard.box.bands(max_numel):
-                    state.write(shard, field, band, self._store.read(key, band))
+                for chunk in shard.box.row_chunks(max_numel):
+                    state.write(shard, field, chunk, self._tensors.read(key, chunk))
         if with_optimizer:
             counts = (keys.state_key(name, "step") for name in self.shapes)
-            state.updates_done = max(self._store.read_count(key) for key in counts if key in self._store.shapes)
+            state.updates_done = max(self._store.read_count(key) for key in counts if key in self._tensors.shapes)
 
 
 class SavedCheckpoint(Checkpoint):
@@ -111,6 +118,14 @@ class SavedCheckpoint(Checkpoint):
             )
         self.manifest, self._checksums = read_manifest(Path(path))
         super().__init__(path, self._checksums)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """An outside family must have been imported."""
+        args, recorded = self.manifest.model_args, self.manifest.spec
+        if recorded is None:
+            return spec_from_settings(args, self.manifest.config, self.shapes)
+        return ModelSpec.from_json(args, recorded)
 
     def verify(self) -> None:
         """Read every byte, and raise `DamagedCheckpoint` if one is wrong."""

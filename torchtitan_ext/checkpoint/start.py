@@ -11,9 +11,8 @@ from torchtitan_ext.checkpoint.manifest import Manifest, Progress, RunDescriptio
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.errors import UserError, shell_word
-from torchtitan_ext.models.hub import is_hub_id
+from torchtitan_ext.models.hf.hub import is_hub_id
 
-_ADAPTER_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
 _POSITION_FIELDS = ("rope_theta", "rope_scaling", "max_seq_len")  # a fine-tune may change these on purpose
 _NEW_FOLDER = "for a new run, give it another job.dump_folder or checkpoint.folder"
 
@@ -95,7 +94,7 @@ class _Chooser:
 
     def _resume(self, checkpoint: SavedCheckpoint) -> None:
         saved, options = checkpoint.manifest, self.options
-        differences = self._model_differences(saved, ["max_seq_len"], [*_ADAPTER_KEYS, "lora.quantize_base"])
+        differences = self._model_differences(saved, ["max_seq_len"], ["settings", "storage_settings"])
         _refuse(checkpoint, "another model", differences, f"Restore those settings to resume; {_NEW_FOLDER}")
         if self.run.adapters_only:  # the frozen weights are read again, from where the run first took them
             initial = self._initial_checkpoint() if _has_checkpoint_base(saved) else None
@@ -181,12 +180,15 @@ class _Chooser:
         holds_adapters = _holds_adapters(initial)
         if isinstance(initial, SavedCheckpoint) and holds_adapters:
             if not self.run.adapters_only:
+                flags = " ".join(
+                    f"--{key}" for key, value in initial.manifest.terms["settings"].items() if value is True
+                )
                 raise UserError(
-                    f"The checkpoint {initial.path} holds only LoRA adapters. Add --lora.enable to train them further, "
+                    f"The checkpoint {initial.path} holds only LoRA adapters. Add {flags} to train them further, "
                     "or start from the merged model: "
                     f"torchtitan-ext export {shell_word(initial.path)} --merge --output DIR."
                 )
-            differences = self._model_differences(initial.manifest, _POSITION_FIELDS, _ADAPTER_KEYS)
+            differences = self._model_differences(initial.manifest, _POSITION_FIELDS, ["settings"])
             _refuse(initial, "another model", differences, "Set them as they were")
             self._find_base(initial)
             self.start.state = initial.path
@@ -204,7 +206,8 @@ class _Chooser:
         self._take_state(initial, excluded)
 
     def _take_weights(self, checkpoint: Checkpoint) -> None:
-        checkpoint.check_weights(self.run.architecture.weight_shapes)
+        added = {each.name: each.shape for each in self.run.added if checkpoint.shapes.get(each.name) == each.shape}
+        checkpoint.check_weights(self.run.architecture.weight_shapes | added)
         if isinstance(checkpoint, SavedCheckpoint):
             saved, now = checkpoint.manifest.architecture, self.now.architecture
             heads = _differences(saved, now, ["n_heads", "n_kv_heads", "head_dim"])
@@ -257,16 +260,20 @@ class _Chooser:
                 else f"The optimizer starts afresh: only weights are taken from {checkpoint.path}."
             )
 
-    def _model_differences(self, saved: Manifest, free_fields: Iterable[str], lora_keys: Iterable[str]) -> list[str]:
-        fields = [name for name in saved.architecture if name not in free_fields]
-        differences = _differences(saved.architecture, self.now.architecture, fields)
-        if bool(saved.config.get("lora.enable")) != self.run.adapters_only:
-            return differences + _differences(saved.config, self.now.config, ["lora.enable"])
-        return differences + _differences(saved.config, self.now.config, lora_keys if self.run.adapters_only else [])
+    def _model_differences(self, saved: Manifest, free_fields: Iterable[str], kept_terms: Iterable[str]) -> list[str]:
+        architecture = {"family": saved.family} | saved.architecture
+        differences = _differences(
+            architecture, self.now.architecture, [n for n in architecture if n not in free_fields]
+        )
+        for before, now in ((saved.terms[term], self.now.terms[term]) for term in kept_terms):
+            differences += _differences(
+                before, now, [key for key in before if key in now and (before[key] or now[key])]
+            )
+        return differences
 
 
 def _holds_adapters(checkpoint: Checkpoint) -> bool:
-    return isinstance(checkpoint, SavedCheckpoint) and bool(checkpoint.manifest.config.get("lora.enable"))
+    return isinstance(checkpoint, SavedCheckpoint) and not checkpoint.manifest.terms["saves_base"]
 
 
 def _has_checkpoint_base(saved: Manifest) -> bool:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from torchtitan_ext.checkpoint.folder import DamagedCheckpoint
-from torchtitan_ext.checkpoint.keys import current_key
 from torchtitan_ext.checkpoint.manifest import Checksums
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.torchtitan import current_key
 
 
 class TensorStore:
@@ -31,7 +31,7 @@ class TensorStore:
         entries = {key: self._metadata.state_dict_metadata[stored] for key, stored in self.keys.items()}
         self._tensors = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
         self.shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
-        self._held: dict[MetadataIndex, Tensor] = {}  # chunks that the next band will want the rest of
+        self._held: dict[MetadataIndex, Tensor] = {}  # chunks that the next read will want the rest of
 
     def read(self, key: str, box: Box) -> Tensor:
         entry = self._tensors[key]

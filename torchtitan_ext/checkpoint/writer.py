@@ -1,9 +1,9 @@
-"""Writes the training state through torch.distributed.checkpoint, holding one band of one tensor at a time."""
+"""Writes the training state through torch.distributed.checkpoint, holding one chunk of one tensor at a time."""
 
 import io
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from torch.futures import Future
 from torchtitan_ext.checkpoint import keys
 from torchtitan_ext.checkpoint.manifest import Progress, Segment, segment_of
 from torchtitan_ext.distributed.shard import Box
-from torchtitan_ext.optim.state import FIELDS, TrainingState, band_numel
+from torchtitan_ext.optim.state import FIELDS, TrainingState, chunk_numel
 
 _SCALAR = Box((), ())
 
@@ -48,17 +48,18 @@ def list_pieces(
     with_frozen: bool,
     weights_only: bool = False,
     dtype: torch.dtype = torch.float32,
+    added: Container[str] = (),
 ) -> Iterator[Piece]:
-    """What this rank has to write."""
-    max_numel = band_numel(state)
+    """What this rank has to write. A parameter that was `added` is written even if it is frozen."""
+    max_numel = chunk_numel(state)
     for shard in state.shards:
-        if not ((shard.trainable or with_frozen) and shard.is_first_replica and shard.box.numel):
+        if not ((shard.trainable or with_frozen or shard.name in added) and shard.is_first_replica and shard.box.numel):
             continue
         with_optimizer = shard.trainable and not weights_only
         for field in FIELDS if with_optimizer else FIELDS[:1]:
-            for band in shard.box.bands(max_numel):
-                read = partial(state.read, shard, field, band)
-                yield Piece(keys.state_key(shard.name, field), shard.full_shape, band, dtype, read)
+            for chunk in shard.box.row_chunks(max_numel):
+                read = partial(state.read, shard, field, chunk)
+                yield Piece(keys.state_key(shard.name, field), shard.full_shape, chunk, dtype, read)
         if with_optimizer and not any(shard.box.offsets):
             yield _count(keys.state_key(shard.name, "step"), state.updates_done, torch.float32)  # as Adam holds it
     if dist.get_rank() == 0:
@@ -84,7 +85,7 @@ def snapshot(pieces: list[Piece]) -> list[Piece]:
 
 def write_pieces(pieces: list[Piece], folder: Path, group: dist.ProcessGroup) -> dict[str, list[Segment]]:
     """Write every rank's pieces, and empty the list. Returns the checksums of this rank's file."""
-    writer = _BandWriter(folder)
+    writer = _ChunkWriter(folder)
     try:
         dcp.save({}, planner=_PiecePlanner(pieces), storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:  # every rank gets it, with every rank's failure inside
@@ -115,7 +116,7 @@ class _PiecePlanner(dcp.DefaultSavePlanner):
         return values.clone() if values.untyped_storage().nbytes() > values.nbytes else values
 
 
-class _BandWriter(dcp.FileSystemWriter):
+class _ChunkWriter(dcp.FileSystemWriter):
     """The stock writer's files, but each tensor is freed once written, and gets a checksum."""
 
     def __init__(self, folder: Path) -> None:

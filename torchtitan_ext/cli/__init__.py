@@ -77,7 +77,7 @@ def _overview() -> str:
     commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: {PROGRAM} [--help] [--version] COMMAND ...\n\n"
-        "Train and fine-tune Llama models on GPUs that are too small for them.\n\n"
+        "Train and fine-tune language models on GPUs that are too small for them.\n\n"
         f"commands:\n{commands}\n\n"
         f"`{PROGRAM} COMMAND --help` lists the options of a command."
     )

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= args.temperature < math.inf:
         raise UserError("--temperature must be 0, or a number above it.")
 
-    from torchtitan_ext.export.prompting import complete
+    from torchtitan_ext.inference.prompting import complete
 
     pieces = complete(
         args.dump_folder,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchtitan_ext.cli.arguments import add_config_arguments, config_from_arguments, print_notices
 from torchtitan_ext.config.config import Config
-from torchtitan_ext.config.sizes import parse_size
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.sizes import parse_size
 from torchtitan_ext.planner.commands import fit_command
 from torchtitan_ext.planner.display import new_figure, plot_plan, print_plan
 from torchtitan_ext.planner.known_models import model_to_plan

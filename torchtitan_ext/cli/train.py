@@ -8,17 +8,17 @@ from collections.abc import Callable
 from functools import partial
 
 from torchtitan_ext.cli.arguments import DEFAULT_CONFIG, add_config_arguments, config_from_arguments, print_notices
-from torchtitan_ext.collector import lasting_imports
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.files import find_config
 from torchtitan_ext.config.limits import MAX_LOCAL_RANKS
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import check_dataset_names
-from torchtitan_ext.gpus import choose_local_ranks
 from torchtitan_ext.launch.environment import is_rank, is_under_torchrun
 from torchtitan_ext.launch.launcher import launch
 from torchtitan_ext.launch.logs import start_logging
 from torchtitan_ext.launch.worker import run_rank
+from torchtitan_ext.machine.collector import lasting_imports
+from torchtitan_ext.machine.gpus import choose_local_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +34,14 @@ def run(args: argparse.Namespace) -> None:
     if is_rank():
         run_rank(partial(_train, args))
         return
-    from torchtitan_ext import preflight
+    from torchtitan_ext.planner import preflight
 
     start_logging()
     config = config_from_arguments(args)
     ranks = choose_local_ranks(_requested_ranks(args), config.job.device)
     check_dataset_names(config)
     print_notices(config)
-    if config["offload.auto"]:
+    if config.planning.auto:
         args.overrides += preflight.fitting_overrides(config, ranks)
     else:
         preflight.check(config, ranks, ranks)
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None:
-    from torchtitan_ext import preflight
+    from torchtitan_ext.planner import preflight
 
     config = config_from_arguments(args)
     if is_under_torchrun():  # so nobody has yet done what `run` does before it launches
@@ -58,7 +58,7 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
         if _requested_ranks(args) not in (None, local_ranks):
             raise UserError(f"torchrun started {local_ranks} rank(s) here, not {args.nproc}. Leave out --nproc.")
         choose_local_ranks(local_ranks, config.job.device)
-        if config["offload.auto"]:
+        if config.planning.auto:
             raise UserError(
                 "offload.auto needs this package's own launcher, since under torchrun each rank would choose for "
                 "itself. Run `torchtitan-ext fit` once, and train on its output with --offload.auto false."
@@ -73,9 +73,9 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
     with lasting_imports():
         import torch._dynamo  # noqa: F401 - FSDP2 would import it at its first call
 
-        from torchtitan_ext import trainer
+        from torchtitan_ext.launch.training import train
 
-    trainer.train(config, stop_requested)
+    train(config, stop_requested)
 
 
 def _announce(config: Config) -> None:

@@ -6,15 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchtitan_ext.config.options import Notice, Options
+from torchtitan_ext.config.flags import as_flag
+from torchtitan_ext.config.options import Notice, Options, lever_keys, strategy_of
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
 from torchtitan_ext.config.sections.job import CommOptions, JobOptions
 from torchtitan_ext.config.sections.metrics import MetricsOptions, ProfilingOptions
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.config.sections.parallelism import ParallelismOptions
+from torchtitan_ext.config.sections.planning import Planning
 from torchtitan_ext.config.sections.training import KernelOptions, OptimizerOptions, ScheduleOptions, TrainingOptions
 from torchtitan_ext.config.settings import Setting
+from torchtitan_ext.config.strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Config:
     settings: tuple[Setting, ...] = field(default=(), compare=False, repr=False)  # as written, the file's first
     in_file: Mapping[str, Setting] = field(default_factory=dict, compare=False, repr=False)  # by canonical key
     kernels: KernelOptions = field(default_factory=KernelOptions)
+    planning: Planning = field(default_factory=Planning)
 
     @property
     def groups(self) -> list[Options]:
@@ -50,6 +54,20 @@ class Config:
 
     def __getitem__(self, key: str) -> Any:
         return self._by_key[key]
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        return strategy_of(*self.extensions)
+
+    def settings_for(self, **wishes: Any) -> dict[str, Any]:
+        """The settings, by key, that would give these fields of the strategy these values."""
+        keys = lever_keys(map(type, self.extensions))
+        return {keys[name]: value for name, value in wishes.items() if name in keys}
+
+    def flags_for(self, **wishes: Any) -> str:
+        """The same as overrides, for advice."""
+        settings = self.settings_for(**wishes)
+        return " ".join(f"--{key}" if value is True else as_flag(key, value) for key, value in settings.items())
 
     @cached_property
     def _by_key(self) -> dict[str, Any]:

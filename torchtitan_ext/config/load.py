@@ -1,16 +1,17 @@
 """Loading a config: defaults, then the file, then the overrides."""
 
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.files import find_config, flatten, read_settings
 from torchtitan_ext.config.flags import read_flags
-from torchtitan_ext.config.options import Notice, Options
+from torchtitan_ext.config.options import Notice, Options, option
 from torchtitan_ext.config.schema import CORE_GROUPS, declared_options, import_extension, options_of
 from torchtitan_ext.config.settings import Report, Setting
 from torchtitan_ext.config.spellings import implied_values, in_spelling
@@ -18,7 +19,10 @@ from torchtitan_ext.config.translate import choose, translate
 from torchtitan_ext.config.values import read_value, show
 from torchtitan_ext.errors import UserError
 
-__all__ = ["as_written", "config_from_values", "find_config", "load_config", "with_values"]
+__all__ = ["as_written", "config_from_values", "find_config", "load_config", "recorded_config", "with_values"]
+
+# Only the families know their flavors. The config stands below them, so it finds them by name, as it does extensions.
+_REVIEW_FLAVOR = "torchtitan_ext.models.families:review_flavor"
 
 
 def load_config(
@@ -47,6 +51,19 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """What loading `config` with `values` as further overrides would have given."""
     extensions = [type(extension) for extension in config.extensions]
     return _resolve([*config.settings, *_as_settings(values)], extensions, config.source, Report())
+
+
+def recorded_config(values: Mapping[str, Any], extensions: Sequence[type[Options]]) -> Config:
+    """A run's config from its `flat` values, as they are. Those of other extensions can be read only by key."""
+    declared = declared_options(extensions)
+    others = (key for key in values if key not in declared)
+    fields: dict[str, Any] = {f"value_{index}": (Any, option(key, None)) for index, key in enumerate(others)}
+
+    def filled(group: type[Options]) -> Any:
+        return group.model_validate({key: values[key] for key in options_of(group) if key in values})
+
+    groups = (*extensions, create_model("Recorded", __base__=Options, **fields))
+    return Config(**{name: filled(group) for name, group in CORE_GROUPS.items()}, extensions=tuple(map(filled, groups)))
 
 
 def as_written(config: Config, key: str, value: Any) -> tuple[str, Any]:
@@ -96,7 +113,7 @@ def _early_list(key: str, settings: Sequence[Setting]) -> tuple[list[str], Setti
 def _with_outside_extensions(
     built_in: Sequence[type[Options]], settings: Sequence[Setting], report: Report
 ) -> list[type[Options]]:
-    extensions = list(built_in)
+    extensions = [group for group in built_in if group not in CORE_GROUPS.values()]
     names, setting = _early_list("job.extensions", settings)
     problems_before = len(report.problems)
     for name in names:
@@ -131,8 +148,8 @@ def _validate(
 
 
 def _review(config: Config, chosen: Mapping[str, Setting], report: Report) -> None:
-    for group in config.groups:
-        for finding in group.review(config):
+    for review in (pkgutil.resolve_name(_REVIEW_FLAVOR), *(group.review for group in config.groups)):
+        for finding in review(config):
             if isinstance(finding, Notice):
                 report.notices.append(finding)
             # A review that saw a default in place of a bad value may object to something the user never wrote.

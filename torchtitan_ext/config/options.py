@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from torchtitan_ext.config.strategy import Lever, Strategy
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
 
 
-def option(key: str, default: Any, description: str = "", **limits: Any) -> Any:
+def option(key: str, default: Any, description: str = "", *, lever: Lever | None = None, **limits: Any) -> Any:
     """Declare a field that is set by the dotted `key`. `limits` are pydantic's: `ge`, `gt`, `le`, `lt`."""
-    return Field(default, alias=key, description=description, **limits)
+    declared = Field(default, alias=key, description=description, **limits)
+    declared.metadata.extend([lever] if lever else [])
+    return declared
 
 
 @dataclass(frozen=True)
@@ -41,3 +47,20 @@ class Options(BaseModel):
     def review(self, config: Config) -> Iterator[Finding]:
         """Report conflicts with the rest of the config. Runs before torch is imported."""
         yield from ()
+
+
+@functools.cache
+def levers_of(group: type[Options]) -> list[tuple[str, FieldInfo, Lever]]:
+    """The options that have a lever: each one's attribute, its declaration and the lever."""
+    declarations = group.model_fields.items()
+    return [(name, each, item) for name, each in declarations for item in each.metadata if isinstance(item, Lever)]
+
+
+def lever_keys(groups: Iterable[type[Options]]) -> dict[str, str]:
+    """The key that sets each field of the strategy."""
+    return {lever.field: str(declared.alias) for group in groups for _, declared, lever in levers_of(group)}
+
+
+def strategy_of(*groups: Options) -> Strategy:
+    values = {lever.field: getattr(group, name) for group in groups for name, _, lever in levers_of(type(group))}
+    return Strategy(**values)

@@ -70,7 +70,7 @@ def _moot(section: str, reason: str, **neutral_values: Any) -> dict[str, Unsuppo
 
 
 _EXPERT_CONVERTERS = ("quantize.grouped_mm.", "quantize.moe.")
-_NO_EXPERTS = "Llama has no experts"
+_NO_EXPERTS = "no model here has experts"
 _NO_CONTEXT_PARALLEL = "there is no context parallel"
 _NO_FAULT_TOLERANCE = "there is no torchft; a run resumes from its newest checkpoint"
 _NO_MX = "there are no MX formats"
@@ -125,7 +125,9 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "memory_estimation.enable": Ignored(False, "`torchtitan-ext plan` predicts memory"),
     "metrics.disable_logging_from_checkpoint": Moot(False, "a resumed run never logs earlier losses again"),
     "model.attn_mask_type": Refused("causal", "attention in plain text is causal over the whole sequence"),
-    "model.norm_type": Refused("rmsnorm", "Llama's norm is RMSNorm", synonyms=("fused_rmsnorm", "compiled_rmsnorm")),
+    "model.norm_type": Refused(
+        "rmsnorm", "the models' norm is RMSNorm", synonyms=("fused_rmsnorm", "compiled_rmsnorm")
+    ),
     "model.use_flex_attn": Ignored(False, "the attention kernel is chosen automatically"),
     "mx.use_fp8_dim1_cast_triton_kernel": Moot(True, _NO_MX),
     "optimizer.early_step_in_backward": Refused(

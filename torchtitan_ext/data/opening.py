@@ -17,7 +17,7 @@ from torchtitan_ext.data.selection import Purpose
 from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.data.windows import TextOrder
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.progress import track
+from torchtitan_ext.machine.progress import track
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torchtitan_ext.data.corpus import PIECE_CHARS, Corpus, Piece, PieceReader, 
 from torchtitan_ext.data.order import Position, Row, Run, permutation
 from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.progress import track
+from torchtitan_ext.machine.progress import track
 
 SHUFFLE_BLOCK_TOKENS = 1 << 22
 _CHARS_PER_CALL = 2 * PIECE_CHARS

@@ -1,4 +1,4 @@
-"""Every use of torch.distributed's private state. tests/test_internals.py fails by name when torch moves one."""
+"""Every use of torch.distributed's private state. A test fails by name when torch moves one."""
 
 import warnings
 from collections.abc import Callable

@@ -1,12 +1,10 @@
-"""How many ranks lie along each parallel dimension, and which blocks each pipeline stage has. Imports no torch."""
+"""How many ranks lie along each parallel dimension. Imports no torch."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 from torchtitan_ext.config.sections.parallelism import ParallelismOptions
 from torchtitan_ext.errors import UserError
@@ -60,62 +58,6 @@ class Layout:
     def __str__(self) -> str:
         degrees = {"PP": self.pipeline, "replicate": self.replicate, "FSDP": self.shard, "TP": self.tensor}
         return " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one rank"
-
-
-def stage_layers(options: ParallelismOptions, n_layers: int) -> list[range]:
-    """The blocks of each stage. The first stage also has the embedding, and the last the output."""
-    degree = options.pipeline_degree
-    if degree == 1:
-        return [range(n_layers)]
-    if degree > n_layers:
-        raise UserError(
-            f"parallelism.pipeline_parallel_degree {degree} is more than the model's {n_layers} block(s). "
-            f"Use a degree of at most {n_layers}."
-        )
-    interleaved = options.schedule_name == "Interleaved1F1B"
-    starts = _given_starts(options, n_layers) or _balanced_starts(
-        options, n_layers, 2 * degree if interleaved else degree
-    )
-    if len(starts) % degree or (len(starts) > degree) != interleaved:
-        wanted = f"a multiple of {degree} stages, at least {2 * degree}" if interleaved else f"{degree} stages"
-        raise UserError(
-            f"The pipeline is split into {len(starts)} stages, but {options.schedule_name} with "
-            f"parallelism.pipeline_parallel_degree {degree} needs {wanted}. Change the split, or leave it unset."
-        )
-    return [range(start, stop) for start, stop in pairwise([*starts, n_layers])]
-
-
-def _given_starts(options: ParallelismOptions, n_layers: int) -> list[int] | None:
-    if parts := options.pipeline_stage_modules:
-        in_order = ["tok_embeddings", *(f"layers.{layer}" for layer in range(n_layers)), "norm", "output"]
-        if [name for part in parts for name in part] != in_order or not all(parts) or "norm" not in parts[-1]:
-            raise UserError(
-                f"parallelism.module_fqns_per_model_part must list tok_embeddings, layers.0 to layers.{n_layers - 1}, "
-                "norm and output once each and in order, with norm and output together in the last part."
-            )
-        return [0, *accumulate(sum(name.startswith("layers.") for name in part) for part in parts[:-1])]
-    if points := options.pipeline_split_points:
-        starts = [int(found[1]) for point in points if (found := re.fullmatch(r"layers\.(\d+)", point.strip()))]
-        if len(starts) != len(points) or starts != sorted(set(starts)) or starts[-1] >= n_layers:
-            raise UserError(
-                f"parallelism.pipeline_parallel_split_points is {points}, but must name blocks from layers.0 to "
-                f"layers.{n_layers - 1} in rising order."
-            )
-        return [0, *starts]
-    return None
-
-
-def _balanced_starts(options: ParallelismOptions, n_layers: int, default_stages: int) -> list[int]:
-    embedding, output = options.pipeline_first_stage_less_layers, options.pipeline_last_stage_less_layers
-    load = embedding + n_layers + output
-    per_stage = options.pipeline_layers_per_stage
-    stages = math.ceil(load / per_stage) if per_stage else default_stages
-    if load // stages < max(1, embedding, output):
-        raise UserError(
-            f"{n_layers} blocks are too few for {stages} pipeline stages. Lower parallelism.pipeline_parallel_degree, "
-            "or parallelism.pipeline_parallel_first_stage_less_layers and pipeline_parallel_last_stage_less_layers."
-        )
-    return [0, *(math.ceil(stage * load / stages) - embedding for stage in range(1, stages))]
 
 
 def pipeline_micro_batches(options: ParallelismOptions, local_batch_size: int) -> int:

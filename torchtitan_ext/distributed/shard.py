@@ -37,12 +37,12 @@ class Box:
         start = min(index * step, self.sizes[dim])
         return self.narrow(dim, start, min(step, self.sizes[dim] - start))
 
-    def flat_range(self, band: Box) -> slice:
+    def flat_range(self, chunk: Box) -> slice:
         """Where a run of this box's rows lies in its flattened values."""
-        start = (band.offsets[0] - self.offsets[0]) * math.prod(self.sizes[1:])
-        return slice(start, start + band.numel)
+        start = (chunk.offsets[0] - self.offsets[0]) * math.prod(self.sizes[1:])
+        return slice(start, start + chunk.numel)
 
-    def bands(self, max_numel: int = 1 << 22) -> Iterator[Box]:
+    def row_chunks(self, max_numel: int = 1 << 22) -> Iterator[Box]:
         """Runs of whole rows that cover the box, for work whose memory must not grow with the tensor."""
         rows = max(1, max_numel // max(1, math.prod(self.sizes[1:])))
         for start in range(0, self.sizes[0], rows):

@@ -1,4 +1,4 @@
-"""What a run has made: exported for other tools, or tried on a prompt."""
+"""What a run has made, in the formats of other tools."""
 
 from torchtitan_ext.export.huggingface import export_checkpoint
 

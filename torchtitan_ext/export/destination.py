@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from torchtitan_ext.config.sizes import format_size
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.sizes import format_size
 
 _DRAFT_PREFIX = ".unfinished-export-"
 # What loaders would read in place of, or on top of, the new export. Every other file of the user's stays.

@@ -16,24 +16,25 @@ from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import peft
 from torchtitan_ext.export.destination import check_destination, drafting
+from torchtitan_ext.export.faithful import check_logits, check_parameters
 from torchtitan_ext.export.safetensors_writer import size_bytes, split_into_files, write_safetensors
-from torchtitan_ext.export.trained import (
+from torchtitan_ext.inference.trained import (
     Base,
     TrainedModel,
     is_qlora,
-    saved_adapters,
-    saved_architecture,
+    saved_spec,
     saved_tokenizer,
     trained_model,
     was_tuned_on_chats,
 )
-from torchtitan_ext.models.hf_config import hf_config
-from torchtitan_ext.models.hf_layout import hf_name, hf_rows
-from torchtitan_ext.progress import track
+from torchtitan_ext.machine.progress import track
+from torchtitan_ext.models.hf.config import hf_config
+from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, stored_rows
+from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 logger = logging.getLogger(__name__)
 
-_BAND_NUMEL = 1 << 20
+_CHUNK_NUMEL = 1 << 20
 
 
 def export_checkpoint(
@@ -54,16 +55,23 @@ def export_checkpoint(
     check_destination(output, overwrite, checkpoint.path, [Path(place).expanduser() for place in base_places])
     dtype = dtype or checkpoint.manifest.config["checkpoint.export_dtype"]
 
-    is_lora = any(name.endswith(".lora_a") for name in checkpoint.shapes)
-    if is_lora and not merge:
-        if base or base_path:
-            raise UserError("--base and --base-path say what the adapters are merged into. Add --merge.")
-        _export_adapter(checkpoint, output, dtype)
+    spec, _ = saved_spec(checkpoint)
+    is_lora = bool(spec.adapters) and not spec.saves_base
+    is_adapter = is_lora and not merge
+    if is_adapter and (base or base_path):
+        raise UserError("--base and --base-path say what the adapters are merged into. Add --merge.")
+    check_parameters(spec)
+    if spec.rewrites:
+        check_logits(trained_model(checkpoint, None, base_path))
+
+    if is_adapter:
+        _export_adapter(checkpoint, spec, output, dtype)
         kind = "a PEFT adapter"
     else:
         if merge and not is_lora:
             logger.info("--merge has no effect: this run trained the whole model.")
-        _export_model(trained_model(checkpoint, base, base_path), checkpoint, output, dtype, max_file_bytes)
+        model = trained_model(checkpoint, base, base_path)
+        _export_model(model, checkpoint, output, dtype, max_file_bytes)
         kind = "a Hugging Face model"
     logger.info("Exported step %d to %s, as %s in %s", checkpoint.manifest.step, output, kind, dtype)
 
@@ -72,22 +80,21 @@ def _export_model(
     model: TrainedModel, checkpoint: SavedCheckpoint, output: Path, dtype_name: str, max_file_bytes: int
 ) -> None:
     args, dtype = model.args, getattr(torch, dtype_name)
-    names = {hf_name(name): name for name in args.weight_shapes}
-    shapes = {hf_name(name): shape for name, shape in args.weight_shapes.items()}
-    progress = track(names, "Exporting")
+    weights = {each.hf_name or name: each for name, each in args.spec.parameters.items()}
+    shapes = {hf_name: each.shape for hf_name, each in weights.items()}
+    progress = track(weights, "Exporting")
 
-    def bands_of(exported_name: str) -> Iterator[Tensor]:
+    def chunks_of(hf_name: str) -> Iterator[Tensor]:
         next(progress)
-        name, shape = names[exported_name], shapes[exported_name]
-        head_numel = args.head_dim * math.prod(shape[1:])  # rows move within a head, so bands hold whole heads
-        for band in Box.whole(shape).bands(math.ceil(_BAND_NUMEL / head_numel) * head_numel):
-            yield _as_exported(name, model.rows(name, band).merged(dtype), args.head_dim)
+        weight = weights[hf_name]
+        for chunk in _row_chunks(weight):
+            yield _as_exported(weight, model.rows(weight.name, chunk).merged(dtype))
 
     parts = split_into_files(shapes, dtype, max_file_bytes)
     files = {f"model-{index:05}-of-{len(parts):05}.safetensors": part for index, part in enumerate(parts, start=1)}
     with drafting(output, size_bytes(shapes, dtype)) as draft:
         for file, part in files.items():
-            write_safetensors(draft / (file if len(files) > 1 else "model.safetensors"), part, dtype, bands_of)
+            write_safetensors(draft / (file if len(files) > 1 else "model.safetensors"), part, dtype, chunks_of)
         next(progress, None)  # ends the bar
         if len(files) > 1:
             weight_map = {name: file for file, part in files.items() for name in part}
@@ -99,17 +106,19 @@ def _export_model(
         logger.info(f"max_position_embeddings is now {args.max_seq_len:,}, the trained length. It was {before:,}.")
 
 
-def _export_adapter(checkpoint: SavedCheckpoint, output: Path, dtype_name: str) -> None:
-    args, dtype, adapters = saved_architecture(checkpoint), getattr(torch, dtype_name), saved_adapters(checkpoint)
-    tensors = {
-        peft.peft_name(name): _as_exported(name, tensor.to(dtype), args.head_dim) for name, tensor in adapters.items()
-    }
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    config = peft.peft_config(list(adapters), args, checkpoint.manifest.config, checkpoint.manifest.base_weights or {})
+def _export_adapter(checkpoint: SavedCheckpoint, spec: ModelSpec, output: Path, dtype_name: str) -> None:
+    dtype, tensors = getattr(torch, dtype_name), peft.adapter_tensors(spec)
+    shapes = {name: each.shape for name, each in tensors.items()}
+    config = peft.adapter_config(spec, checkpoint.manifest.base_weights or {})
+
+    def chunks_of(peft_name: str) -> Iterator[Tensor]:
+        tensor = tensors[peft_name]
+        return (_as_exported(tensor, checkpoint.read(tensor.name, chunk).to(dtype)) for chunk in _row_chunks(tensor))
+
     with drafting(output, size_bytes(shapes, dtype)) as draft:
-        write_safetensors(draft / peft.WEIGHTS_FILE, shapes, dtype, lambda name: [tensors[name]])
+        write_safetensors(draft / PEFT_WEIGHTS_FILE, shapes, dtype, chunks_of)
         _write_tokenizer(checkpoint, draft)
-        write_settings(draft / peft.CONFIG_FILE, config)
+        write_settings(draft / PEFT_CONFIG_FILE, config)
     if config["base_model_name_or_path"] is None:
         logger.warning(
             "The base of this adapter is not a Hugging Face model. For one that loads by itself, add --merge."
@@ -118,13 +127,18 @@ def _export_adapter(checkpoint: SavedCheckpoint, output: Path, dtype_name: str) 
         logger.info("This adapter was trained on its base in NF4. For exactly the model that was trained, add --merge.")
 
 
-def _as_exported(name: str, rows: Tensor, head_dim: int) -> Tensor:
+def _row_chunks(parameter: ParameterSpec) -> Iterator[Box]:
+    head_numel = (parameter.rope_head_dim or 1) * math.prod(parameter.shape[1:])  # rows move within a head
+    return Box.whole(parameter.shape).row_chunks(math.ceil(_CHUNK_NUMEL / head_numel) * head_numel)
+
+
+def _as_exported(parameter: ParameterSpec, rows: Tensor) -> Tensor:
     if not rows.isfinite().all():
         fix = (
             "Use --dtype bfloat16, which has a wider range" if rows.dtype == torch.float16 else "Try an earlier --step"
         )
-        raise UserError(f"{name} would be exported with values that are not finite. {fix}.")
-    places = hf_rows(name, range(len(rows)), head_dim)
+        raise UserError(f"{parameter.name} would be exported with values that are not finite. {fix}.")
+    places = stored_rows(parameter, range(len(rows)))
     return rows if isinstance(places, range) else torch.empty_like(rows).index_copy_(0, torch.tensor(places), rows)
 
 

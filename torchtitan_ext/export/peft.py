@@ -1,66 +1,57 @@
-"""LoRA adapters in PEFT's format."""
+"""A run's adapters in PEFT's format, with the weights that it trained whole."""
 
-import math
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from torchtitan_ext.errors import UserError
-from torchtitan_ext.export.trained import TrainedModel
-from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.hf_config import read_architecture
-from torchtitan_ext.models.hf_layout import hf_module, hf_rows
-from torchtitan_ext.models.hf_weights import HuggingFaceWeights
-from torchtitan_ext.models.hub import ModelFiles, read_json
-from torchtitan_ext.models.tensor_files import open_tensors
-
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+from torchtitan_ext.errors import UserError, first_few
+from torchtitan_ext.models.hf.names import HF_HEAD, PEFT_PREFIX, hf_layer, peft_tensor_name
+from torchtitan_ext.models.spec import HEAD, Adapter, ModelSpec, ParameterSpec
 
 
-def peft_name(name: str) -> str:
-    return f"base_model.model.{hf_module(name)}.lora_{name[-1].upper()}.weight"
+def adapter_tensors(spec: ModelSpec) -> dict[str, ParameterSpec]:
+    """By their names in PEFT's file."""
+    whole = _saved_whole(spec)
+    if both := [layer for layer in whole if layer in spec.adapters]:
+        raise UserError(
+            f"This run trained {first_few(both)} as well as an adapter on it, which PEFT cannot hold. Add --merge."
+        )
+    saved = (each for each in spec.parameters.values() if each.role == "adapter" or each.module in whole)
+    if frozen := [each.name for each in spec.parameters.values() if each.module in whole and not each.is_trained]:
+        raise UserError(f"PEFT saves a layer whole, but this run left {first_few(frozen)} frozen in one. Add --merge.")
+    tensors = {peft_tensor_name(spec, each): each for each in saved}
+    return tensors | ({f"{PEFT_PREFIX}{HF_HEAD}.weight": spec.head} if HEAD in whole else {})
 
 
-def peft_config(
-    names: list[str], args: ModelArgs, run_config: dict[str, Any], base_origin: dict[str, Any]
-) -> dict[str, Any]:
-    modules = {hf_module(name) for name in names}
-    kinds = {module.rpartition(".")[2] for module in modules}
+def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, Any]:
+    adapters = {str(hf_layer(spec, layer)): adapter for layer, adapter in spec.adapters.items()}
+    usual = Counter(adapters.values()).most_common(1)[0][0]
+    kinds = {layer.rpartition(".")[2] for layer in adapters}
+    layers = filter(None, (hf_layer(spec, each.module) for each in spec.args.spec.parameters.values()))
+    is_every_such_layer = all(layer in adapters for layer in layers if layer.rpartition(".")[2] in kinds)
+    optional = {
+        "rank_pattern": {layer: each.rank for layer, each in adapters.items() if each.rank != usual.rank},
+        "alpha_pattern": {layer: _alpha(each) for layer, each in adapters.items() if each.alpha != usual.alpha},
+        "modules_to_save": [hf_layer(spec, layer) for layer in _saved_whole(spec)],
+    }
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_origin.get("location"),
         "revision": base_origin.get("revision"),
-        "r": run_config["lora.rank"],
-        "lora_alpha": int(alpha) if (alpha := run_config["lora.alpha"]) == int(alpha) else alpha,
-        "lora_dropout": run_config["lora.dropout"],
-        "target_modules": sorted(kinds if len(modules) == len(kinds) * args.n_layers else modules),
+        "r": usual.rank,
+        "lora_alpha": _alpha(usual),
+        "lora_dropout": usual.dropout,
+        "target_modules": sorted(kinds if is_every_such_layer else adapters),
         "bias": "none",
         "inference_mode": True,
-    }
+    } | {key: value for key, value in optional.items() if value}
 
 
-def adapted_model(folder: Path, base_path: str | None = None) -> TrainedModel:
-    """An exported adapter, on the base model that it names."""
-    config = read_json(folder / CONFIG_FILE)
-    location = base_path or config.get("base_model_name_or_path")
-    if not location:
-        raise UserError(f"{folder / CONFIG_FILE} names no base model. Give the run's dump folder, or --base-path.")
-    files = ModelFiles(location, None if base_path else config.get("revision"))
-    args, stored = read_architecture(files), open_tensors(folder / WEIGHTS_FILE)
+def _saved_whole(spec: ModelSpec) -> list[str]:
+    """The layers whose own weights were trained. PEFT unties a tied matrix that it saves, so both ends are listed."""
+    layers = [each.module for each in spec.parameters.values() if each.is_trained and each.role != "adapter"]
+    return list(dict.fromkeys([*layers, *([HEAD] if spec.head.is_trained else [])]))
 
-    rank = config.get("r", 8)
-    adapters: dict[str, Tensor] = {}
-    for layer in range(args.n_layers):
-        for module, (outputs, inputs) in args.block_linear_shapes.items():
-            for leaf, shape in (("lora_a", (rank, inputs)), ("lora_b", (outputs, rank))):
-                name = f"layers.{layer}.{module}.{leaf}"
-                if (tensor := stored.get(peft_name(name))) is not None and tensor.shape == shape:
-                    rows = hf_rows(name, range(shape[0]), args.head_dim)
-                    adapters[name] = tensor.read(rows, range(shape[1])).to(torch.float32)
-    if len(adapters) < len(stored) or config.get("alpha_pattern"):
-        raise UserError(f"{folder} is not a plain LoRA adapter for the blocks of {location}. Merge it with PEFT first.")
-    scale = config.get("lora_alpha", 8) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    return TrainedModel(args, HuggingFaceWeights(files, args), adapters, scale)
+
+def _alpha(adapter: Adapter) -> float:
+    return int(adapter.alpha) if adapter.alpha == int(adapter.alpha) else adapter.alpha

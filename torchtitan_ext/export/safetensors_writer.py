@@ -1,4 +1,4 @@
-"""Writes safetensors a band at a time. The library's own writer needs a whole file's tensors in memory."""
+"""Writes safetensors a chunk at a time. The library's own writer needs a whole file's tensors in memory."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchtitan_ext.models.tensor_files import SAFETENSORS_DTYPES
+from torchtitan_ext.models.hf.tensor_files import SAFETENSORS_DTYPES
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -28,9 +28,9 @@ def split_into_files(shapes: Shapes, dtype: torch.dtype, max_file_bytes: int) ->
 
 
 def write_safetensors(
-    path: Path, shapes: Shapes, dtype: torch.dtype, bands_of: Callable[[str], Iterable[Tensor]]
+    path: Path, shapes: Shapes, dtype: torch.dtype, chunks_of: Callable[[str], Iterable[Tensor]]
 ) -> None:
-    """`bands_of(name)` gives that tensor's rows from first to last, in `dtype`."""
+    """`chunks_of(name)` gives that tensor's rows from first to last, in `dtype`."""
     dtype_name = next(name for name, known in SAFETENSORS_DTYPES.items() if known == dtype)
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -42,5 +42,5 @@ def write_safetensors(
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in shapes:
-            for band in bands_of(name):
-                file.write(band.contiguous().view(torch.uint8).numpy().data)
+            for chunk in chunks_of(name):
+                file.write(chunk.contiguous().view(torch.uint8).numpy().data)

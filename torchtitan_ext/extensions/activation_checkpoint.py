@@ -6,23 +6,35 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from torchtitan_ext.config.options import strategy_of
+from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Policies, Refusal, option
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
-    from torchtitan_ext.models.llama import Llama
+    from torchtitan_ext.models.decoder import Decoder
+
+_REASONS = {
+    "none": "there is room for all activations, so none is recomputed",
+    "selective": "some activations are recomputed, and the rest fit",
+    "full": "only each block's input is kept; backward recomputes the rest",
+}
 
 
 class ActivationCheckpoint(Extension):
     """Recompute activations in backward instead of keeping them."""
 
     mode: Literal["none", "selective", "full"] = option(
-        "activation_checkpoint.mode", "selective", "`full` keeps only each block's input."
+        "activation_checkpoint.mode",
+        "selective",
+        "`full` keeps only each block's input.",
+        lever=Lever("recompute", _REASONS),
     )
     selective_option: str = option(
         "activation_checkpoint.selective_ac_option",
         "2",
         "A number n recomputes every n-th block; `op` keeps attention and narrow matmuls, and recomputes the rest.",
+        lever=Lever("recompute_choice", "the least recomputation that fits"),
     )
     preserve_rng_state: bool = option(
         "activation_checkpoint.preserve_rng_state", True, "Draw the same dropout masks when recomputing."
@@ -37,11 +49,11 @@ class ActivationCheckpoint(Extension):
 
     @property
     def per_op(self) -> bool:
-        return self.mode == "selective" and self.selective_option == "op"
+        return strategy_of(self).recomputes_per_op
 
     @property
     def every_nth(self) -> int:
-        return int(self.selective_option) if self.mode == "selective" and not self.per_op else 1
+        return strategy_of(self).recompute_period
 
     def review(self, config: Config) -> Iterator[Finding]:
         choice = self.selective_option
@@ -52,7 +64,8 @@ class ActivationCheckpoint(Extension):
             yield Refusal(
                 "activation_checkpoint.debug", 'does not work with "op". Use --activation_checkpoint.debug false'
             )
-        if not self.preserve_rng_state and self.mode != "none" and config["lora.enable"] and config["lora.dropout"]:
+        has_dropout = config.strategy.trains_adapters and config.strategy.adapter_dropout
+        if not self.preserve_rng_state and self.mode != "none" and has_dropout:
             yield Refusal(
                 "activation_checkpoint.preserve_rng_state",
                 "must be true with dropout, or the gradients are wrong. Use --activation_checkpoint.preserve_rng_state",
@@ -61,7 +74,7 @@ class ActivationCheckpoint(Extension):
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         policies.transforms["checkpoint"].append(partial(self._apply, policies=policies, job=job))
 
-    def _apply(self, model: Llama, policies: Policies, job: JobInfo) -> None:
+    def _apply(self, model: Decoder, policies: Policies, job: JobInfo) -> None:
         from torchtitan_ext.nn.mixin import mix_in
         from torchtitan_ext.nn.recompute import Checkpointed, CheckpointedPerOp
 
@@ -70,7 +83,7 @@ class ActivationCheckpoint(Extension):
                 job.notice(
                     "activation_checkpoint.mode",
                     'works as "full", because activations wait on the host. To keep it, use '
-                    "--offload.max_micro_batches 1 --offload.activations false",
+                    + job.config.flags_for(max_micro_batches=1, offloads_activations=False),
                 )
             return
         if self.mode == "none":
@@ -78,5 +91,5 @@ class ActivationCheckpoint(Extension):
         arguments: dict[str, Any] = self.model_dump(
             include={"preserve_rng_state", "determinism_check", "early_stop", "debug"}
         )
-        for block in model.layers[self.every_nth - 1 :: self.every_nth]:
+        for block in model.blocks[self.every_nth - 1 :: self.every_nth]:
             mix_in(block, CheckpointedPerOp if self.per_op else Checkpointed, checkpoint_arguments=arguments)

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, option
 from torchtitan_ext.kernels.twins import uses_twin
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
-    from torchtitan_ext.models.llama import Llama
+    from torchtitan_ext.models.decoder import Decoder
 
 ASYNC_TP = "parallelism.enable_async_tensor_parallel"
 
@@ -21,7 +22,7 @@ ASYNC_TP = "parallelism.enable_async_tensor_parallel"
 class Compile(Extension):
     """Compile each block, and the loss."""
 
-    enable: bool = option("compile.enable", False, "Use torch.compile.")
+    enable: bool = option("compile.enable", False, "Use torch.compile.", lever=Lever("compiles"))
     components: list[Literal["model", "loss"]] = option("compile.components", ["model", "loss"], "What to compile.")
     backend: str = option("compile.backend", "inductor", "torch.compile's backend.")
     async_tensor_parallel: bool = option(ASYNC_TP, False, "Overlap tensor parallel's collectives with its matmuls.")
@@ -41,8 +42,8 @@ class Compile(Extension):
             return
         import torch
 
-        from torchtitan_ext.device import has_symmetric_memory
         from torchtitan_ext.distributed.internals import overlap_tensor_parallel_collectives
+        from torchtitan_ext.machine.device import has_symmetric_memory
 
         if self.backend not in (known := torch.compiler.list_backends(exclude_tags=())):
             raise UserError(f"compile.backend {self.backend!r} is not known. Use one of {', '.join(known)}.")
@@ -60,10 +61,10 @@ class Compile(Extension):
             else:
                 job.notice(ASYNC_TP, "needs CUDA GPUs with peer-to-peer access, so plain tensor parallel is used")
 
-    def _compile_blocks(self, model: Llama, backend: str) -> None:
+    def _compile_blocks(self, model: Decoder, backend: str) -> None:
         # It warns of in-place operators under per-op checkpointing, whether or not there are any.
         logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
-        for block in model.layers:  # they are alike, so one graph serves them all
+        for block in model.blocks:  # they are alike, so one graph serves them all
             block.compile(backend=backend, fullgraph=True, dynamic=False)
 
 

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.distributed.layout import pipeline_micro_batches
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.models.spec import HEAD
 
 if TYPE_CHECKING:
     from torch import nn
 
     from torchtitan_ext.config.config import Config
-    from torchtitan_ext.models.llama import Llama
+    from torchtitan_ext.models.decoder import Decoder
 
 CONVERTER = "quantize.linear.float8"
 ALL_GATHER = f"{CONVERTER}.enable_fsdp_float8_all_gather"
@@ -28,7 +30,9 @@ ALIGNMENT = 16  # of every dimension of a float8 matmul
 class Float8(Extension):
     """Run the linear layers in float8. It is for speed, saves little memory, and changes the maths."""
 
-    converters: list[str] = option("model.converters", [], f'`["{CONVERTER}"]` turns float8 on.')
+    converters: list[str] = option(
+        "model.converters", [], f'`["{CONVERTER}"]` turns float8 on.', lever=Lever("low_precision_matmuls")
+    )
     all_gather: bool = option(ALL_GATHER, False, "FSDP gathers the weights as float8.")
     precompute_scales: bool = option(PRECOMPUTE, False, "Find the scales of all those weights with one all-reduce.")
     recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = option(
@@ -39,7 +43,12 @@ class Float8(Extension):
         [],
         f"Leave the layers whose name has one of these; `{AUTO_FILTER}` leaves small ones.",
     )
-    emulate: bool = option(f"{CONVERTER}.emulate", False, "Round to float8 but multiply in fp32, on any device.")
+    emulate: bool = option(
+        f"{CONVERTER}.emulate",
+        False,
+        "Round to float8 but multiply in fp32, on any device.",
+        lever=Lever("emulates_low_precision"),
+    )
 
     @property
     def enabled(self) -> bool:
@@ -58,11 +67,11 @@ class Float8(Extension):
             yield Refusal(ALL_GATHER, f"needs the tensorwise recipe. Use --{ALL_GATHER} false")
         if self.precompute_scales and not self.all_gather:
             yield Notice(PRECOMPUTE, f"has no effect without --{ALL_GATHER}")
-        elif self.precompute_scales and config["training.enable_cpu_offload"]:
+        elif self.precompute_scales and config.strategy.offloads:
             yield Notice(PRECOMPUTE, "is skipped under offload: each scale is found on the device as its shard arrives")
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
-        from torchtitan_ext.device import has_float8_matmul
+        from torchtitan_ext.machine.device import has_float8_matmul
 
         if not self.enabled:
             return
@@ -78,12 +87,12 @@ class Float8(Extension):
         if self.all_gather and not gathers:
             job.notice(ALL_GATHER, "has no effect: with a shard degree of 1, FSDP gathers nothing")
         policies.transforms["quantize"].append(partial(self._convert, job=job, gathers=gathers))
-        if gathers and self.precompute_scales and not job.config["training.enable_cpu_offload"]:
+        if gathers and self.precompute_scales and not job.config.strategy.offloads:
             from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
             policies.after_step.append(precompute_float8_dynamic_scale_for_fsdp)
 
-    def _convert(self, model: Llama, job: JobInfo, gathers: bool) -> None:
+    def _convert(self, model: Decoder, job: JobInfo, gathers: bool) -> None:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
         chosen = self._choose(model, job)
@@ -104,7 +113,7 @@ class Float8(Extension):
             )
             convert_to_float8_training(model, config=config, module_filter_fn=partial(_is_among, names))
 
-    def _choose(self, model: Llama, job: JobInfo) -> dict[str, nn.Linear]:
+    def _choose(self, model: Decoder, job: JobInfo) -> dict[str, nn.Linear]:
         from torch import nn
 
         linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
@@ -112,7 +121,7 @@ class Float8(Extension):
             if part != AUTO_FILTER and not any(part in name for name in linears):
                 job.notice(f"{CONVERTER}.filter_fqns", f"{part!r} is in the name of no linear layer")
         wanted = {name: linear for name, linear in linears.items() if not self._is_filtered(name, linear)}
-        chosen = {name: linear for name, linear in wanted.items() if _is_aligned(name, linear, job.layout.tensor)}
+        chosen = {name: linear for name, linear in wanted.items() if _is_aligned(name, linear, job)}
         if unaligned := wanted.keys() - chosen.keys():
             job.notice(
                 "model.converters", f"{_kinds(unaligned)} are not in float8: a size is no multiple of {ALIGNMENT}"
@@ -134,7 +143,7 @@ def _needs_padding(job: JobInfo) -> bool:
     """A weight's gradient sums over the tokens, so their number is an inner dimension. Padding costs a copy."""
     training, ranks = job.config.training, job.layout.tensor
     counts = [training.seq_len, max(1, training.loss_chunk_tokens // ranks) * ranks]
-    if tile_tokens := job.config["training.tile_tokens"]:  # a tile is the same stretch of each sequence
+    if tile_tokens := job.config.strategy.tile_tokens:  # a tile is the same span of each sequence
         sequences = training.local_batch_size // pipeline_micro_batches(
             job.config.parallelism, training.local_batch_size
         )
@@ -156,19 +165,20 @@ def _is_among(names: set[str], module: nn.Module, name: str) -> bool:
     return name in names
 
 
-def _local_shape(name: str, linear: nn.Linear, tensor_ranks: int) -> tuple[int, int]:
-    if name.endswith(("wo", "w2")):
-        return linear.out_features, linear.in_features // tensor_ranks
-    return linear.out_features // tensor_ranks, linear.in_features
+def _local_shape(name: str, linear: nn.Linear, job: JobInfo) -> tuple[int, int]:
+    weight = job.model.spec.parameters.get(f"{name}.weight")
+    if weight and weight.split_dim == 1:
+        return linear.out_features, linear.in_features // job.layout.tensor
+    return linear.out_features // job.layout.tensor, linear.in_features
 
 
-def _is_aligned(name: str, linear: nn.Linear, tensor_ranks: int) -> bool:
-    return all(size % ALIGNMENT == 0 for size in _local_shape(name, linear, tensor_ranks))
+def _is_aligned(name: str, linear: nn.Linear, job: JobInfo) -> bool:
+    return all(size % ALIGNMENT == 0 for size in _local_shape(name, linear, job))
 
 
 def _can_gather(name: str, linear: nn.Linear, job: JobInfo) -> bool:
-    is_tied = name == "output" and job.model.tie_embeddings
-    return not is_tied and _local_shape(name, linear, job.layout.tensor)[0] % job.layout.shard == 0
+    is_tied = name == HEAD and job.model.tie_embeddings
+    return not is_tied and _local_shape(name, linear, job)[0] % job.layout.shard == 0
 
 
 def _kinds(names: set[str]) -> str:

@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from torchtitan_ext.config.strategy import Lever
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
-from torchtitan_ext.models.hf_layout import BLOCK_LINEARS
+from torchtitan_ext.models.families import all_families, outside_families
+from torchtitan_ext.models.spec import Adapter, ModelSpec, ParameterSpec
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
-    from torchtitan_ext.models.llama import Llama
-
-
-def _matching(target: str) -> list[str]:
-    return [
-        ours
-        for ours, theirs in BLOCK_LINEARS.items()
-        if target in ("all-linear", ours, theirs, *ours.split("."), *theirs.split("."))
-    ]
 
 
 class LoRA(Extension):
     """Freeze the model and train low-rank adapters beside its linear layers."""
 
-    enable: bool = option("lora.enable", False, "Freeze the model, and train adapters.")
+    enable: bool = option(
+        "lora.enable",
+        False,
+        "Freeze the model, and train adapters.",
+        lever=Lever("trains_adapters", "only adapters are trained; allowed, and it changes the maths"),
+    )
     rank: int = option("lora.rank", 8, "Rank of each adapter.", gt=0)
     alpha: float = option("lora.alpha", 16.0, "An adapter's output is scaled by alpha / rank.", gt=0)
-    dropout: float = option("lora.dropout", 0.0, "Dropout on an adapter's input.", ge=0, lt=1)
+    dropout: float = option(
+        "lora.dropout", 0.0, "Dropout on an adapter's input.", ge=0, lt=1, lever=Lever("adapter_dropout")
+    )
     targets: list[str] = option(
-        "lora.targets", ["all-linear"], "The layers of each block to adapt: `wq` or `q_proj`, `attention`, and so on."
+        "lora.targets", ["all-linear"], "The layers of each block to adapt, by their names here or in Hugging Face."
     )
     quantize_base: Literal["none", "nf4"] = option(
         "lora.quantize_base",
         "none",
         "`nf4` is QLoRA: the blocks' frozen layers take 4.5 bits, which changes the maths.",
+        lever=Lever("frozen_format", "the frozen blocks take 4.5 bits; allowed, and it changes the maths"),
     )
-
-    @property
-    def adapted(self) -> list[str]:
-        """The targeted layers, by their names within a block."""
-        return [name for name in BLOCK_LINEARS if any(name in _matching(target) for target in self.targets)]
 
     def review(self, config: Config) -> Iterator[Finding]:
         if not self.enable:
@@ -52,45 +51,71 @@ class LoRA(Extension):
                 ):
                     yield Notice(key, "has no effect without --lora.enable")
             return
-        if unmatched := [target for target in self.targets or [""] if not _matching(target)]:
-            choices = ", ".join(
-                f"{ours.split('.')[1]} ({theirs.split('.')[1]})" for ours, theirs in BLOCK_LINEARS.items()
-            )
-            named = ", ".join(map(repr, unmatched))
-            yield Refusal("lora.targets", f"{named} matches no layer of a block. Use all-linear, or some of {choices}")
+        # A pretrained model's family is not known yet, so here a target need only be some family's.
+        known = sample_linears(outside_families(config))
+        if known and (problem := self._unmatched_targets(known)):
+            yield Refusal("lora.targets", problem)
         if config.parallelism.tensor_degree > 1:
             yield Refusal(
                 "lora.enable", "does not work with tensor parallel. Use --parallelism.tensor_parallel_degree 1"
             )
-        if config["model.converters"]:
-            yield Refusal("lora.enable", 'does not work with float8. Use --model.converters ""')
+        if config.strategy.low_precision_matmuls:
+            yield Refusal("lora.enable", f"does not work with float8. Use {config.flags_for(low_precision_matmuls=[])}")
+
+    def describe(self, spec: ModelSpec, config: Config) -> ModelSpec:
+        spec = replace(spec, settings={**spec.settings, "lora.enable": self.enable})
+        if not self.enable:
+            return spec
+        linears = [each for each in spec.parameters.values() if each.is_block_matrix]
+        if problem := self._unmatched_targets(linears):
+            raise UserError(f"lora.targets: {problem}.")
+        spec = spec.frozen(spec.parameters, config.training.mixed_precision_param)
+        if self.quantize_base == "nf4":
+            spec = spec.frozen((each.name for each in linears), "nf4")
+        targeted = (each.module for each in linears if self.is_target(each))
+        return replace(
+            spec.with_adapters(targeted, Adapter(self.rank, self.alpha, self.dropout)),
+            saves_base=False,
+            settings={**spec.settings, "lora.rank": self.rank, "lora.alpha": self.alpha, "lora.targets": self.targets},
+            storage_settings={**spec.storage_settings, "lora.quantize_base": self.quantize_base},
+        )
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
         from torchtitan_ext.models.adapter_weights import AdaptedWeights
+        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4
 
-        if self.quantize_base == "nf4":
-            policies.transforms["quantize"].append(partial(self._quantize, job=job))
-        policies.transforms["adapt"].append(partial(self._adapt, job=job))
+        spec = LoRA.describe(self, job.model.spec, job.config)  # not what a subclass adds to it
+        policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
+        policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
         policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=job.config.job.seed))
 
-    def _quantize(self, model: Llama, job: JobInfo) -> None:
-        from torchtitan_ext.nn.lora import NF4Linear
-        from torchtitan_ext.nn.nf4 import level_pairs
+    def is_target(self, linear: ParameterSpec) -> bool:
+        return not _spellings(linear).isdisjoint(self.targets)
 
-        pairs = level_pairs(job.device)
-        for block in model.layers:
-            for name, (out_features, in_features) in job.model.block_linear_shapes.items():
-                block.set_submodule(name, NF4Linear(in_features, out_features, pairs))
+    def _unmatched_targets(self, linears: Sequence[ParameterSpec]) -> str | None:
+        spellings = set().union(*map(_spellings, linears))
+        if not (unmatched := [target for target in self.targets or [""] if target not in spellings]):
+            return None
+        choices = dict.fromkeys(
+            each.name.split(".")[-2] + (f" ({each.hf_name.split('.')[-2]})" if each.hf_name else "") for each in linears
+        )
+        named = ", ".join(map(repr, unmatched))
+        return f"{named} matches no layer of a block. Use all-linear, or some of {', '.join(choices)}"
 
-    def _adapt(self, model: Llama, job: JobInfo) -> None:
-        from torchtitan_ext.nn.lora import add_adapter
 
-        model.requires_grad_(False)
-        for name, parameter in model.named_parameters():
-            if name.endswith(".weight"):
-                parameter.data = parameter.to(job.compute_dtype)
-        for block in model.layers:
-            for name in self.adapted:
-                add_adapter(block.get_submodule(name), self.rank, self.alpha, self.dropout)  # type: ignore[arg-type]
+def sample_linears(outside: Iterable[str] = ()) -> list[ParameterSpec]:
+    """Those of one block of each family. Empty if a family has no flavor to take one from."""
+    linears: list[ParameterSpec] = []
+    for family in all_families(outside).values():
+        if (args := next((args for sizes in family.flavors.values() for args in sizes.values()), None)) is None:
+            return []
+        linears += (each for each in family.block_parameters(args, 0) if each.is_block_matrix)
+    return linears
+
+
+def _spellings(linear: ParameterSpec) -> set[str]:
+    """Its path within a block, ours and Hugging Face's, and each part of those."""
+    paths = [re.sub(r"^.*?\.\d+\.|\.weight$", "", name) for name in (linear.name, linear.hf_name) if name]
+    return {"all-linear", *paths, *(part for path in paths for part in path.split("."))}

@@ -7,12 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, extensions_of, option
+from torchtitan_ext.config.options import strategy_of
+from torchtitan_ext.config.strategy import Lever
+from torchtitan_ext.extension import (
+    Extension,
+    Finding,
+    JobInfo,
+    Notice,
+    Policies,
+    Refusal,
+    option,
+    outside_contributors,
+)
 from torchtitan_ext.kernels.twins import uses_twin
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
-    from torchtitan_ext.runtime.sharding import Placement
+    from torchtitan_ext.parallel.fsdp import Placement
 
 _FAST_ENGINE_FIELDS = ("weights", "resident_layers", "max_micro_batches", "overlap_update", "disk_path")
 
@@ -21,42 +32,78 @@ class CPUOffload(Extension):
     """Keep parameters, gradients and optimizer state in host memory."""
 
     enable: bool = option(
-        "training.enable_cpu_offload", False, "Keep weights, gradients and optimizer state in host memory."
+        "training.enable_cpu_offload",
+        False,
+        "Keep weights, gradients and optimizer state in host memory.",
+        lever=Lever("offloads", ("the training state moves to host memory", "the training state fits the GPUs")),
     )
     engine: Literal["fast", "stock"] = option(
-        "offload.engine", "fast", "`stock` is plain FSDP2 with torch's AdamW: the oracle and the baseline."
+        "offload.engine",
+        "fast",
+        "`stock` is plain FSDP2 with torch's AdamW: the oracle and the baseline.",
+        lever=Lever("engine", "the fast engine needs less host memory and moves fewer bytes"),
     )
-    weights: bool = option("offload.weights", True, "If false, only gradients and optimizer state leave the device.")
+    weights: bool = option(
+        "offload.weights",
+        True,
+        "If false, only gradients and optimizer state leave the device.",
+        lever=Lever(
+            "offloads_weights",
+            ("the weights leave the GPU too", "the weights fit the GPU, so they cross the bus only once"),
+        ),
+    )
     resident_layers: int = option(
-        "offload.resident_layers", 0, "How many blocks stay on the device, with their optimizer state.", ge=0
+        "offload.resident_layers",
+        0,
+        "How many blocks stay on the device, with their optimizer state.",
+        ge=0,
+        lever=Lever("resident_layers", "the GPU has room for this many blocks, which spares the bus and the host"),
     )
     activations: bool = option(
-        "offload.activations", False, "Keep each block's input on the host until backward, which recomputes the block."
+        "offload.activations",
+        False,
+        "Keep each block's input on the host until backward, which recomputes the block.",
+        lever=Lever("offloads_activations", ("each block's input waits on the host", "the blocks' inputs fit the GPU")),
     )
     max_micro_batches: int | None = option(
-        "offload.max_micro_batches", None, "How many micro-batches share one gather of a block. If unset: all.", gt=0
+        "offload.max_micro_batches",
+        None,
+        "How many micro-batches share one gather of a block. If unset: all.",
+        gt=0,
+        lever=Lever("max_micro_batches", "this many micro-batches share one gather of a block, and wait on the host"),
     )
     overlap_update: bool = option(
-        "offload.overlap_update", True, "Begin the next forward while the host still updates later blocks."
+        "offload.overlap_update",
+        True,
+        "Begin the next forward while the host still updates later blocks.",
+        lever=Lever("overlaps_update"),
     )
-    disk_path: str | None = option("offload.disk_path", None, "Keep the optimizer state in this folder, not in RAM.")
-    pin_memory: bool = option("offload.pin_memory", True, "Page-lock what crosses the bus, so that copies overlap.")
+    disk_path: str | None = option(
+        "offload.disk_path", None, "Keep the optimizer state in this folder, not in RAM.", lever=Lever("state_folder")
+    )
+    pin_memory: bool = option(
+        "offload.pin_memory",
+        True,
+        "Page-lock what crosses the bus, so that copies overlap.",
+        lever=Lever("pins_memory"),
+    )
     state: Literal["exact", "compact"] = option(
-        "optimizer.state", "exact", "`compact` takes 8 bytes per parameter in all, and changes the maths slightly."
+        "optimizer.state",
+        "exact",
+        "`compact` takes 8 bytes per parameter in all, and changes the maths slightly.",
+        lever=Lever("state_format", "8 bytes per parameter; allowed, and it changes the maths"),
     )
 
     @property
     def offloads_fast(self) -> bool:
-        return self.enable and self.engine == "fast"
+        return strategy_of(self).offloads_fast
 
     @property
     def uses_fast_engine(self) -> bool:
         return self.offloads_fast or self.state == "compact"
 
     def micro_batches_together(self, micro_batches: int, pipelined: bool) -> int:
-        return (
-            min(micro_batches, self.max_micro_batches or micro_batches) if self.offloads_fast and not pipelined else 1
-        )
+        return strategy_of(self).micro_batches_together(micro_batches, pipelined)
 
     def review(self, config: Config) -> Iterator[Finding]:
         fields = type(self).model_fields
@@ -81,7 +128,7 @@ class CPUOffload(Extension):
             yield Notice("optimizer.implementation", "has no effect: the fast engine has its own one-pass update")
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
-        from torchtitan_ext.offload.host_memory import HostMemory
+        from torchtitan_ext.engine.fast.host_memory import HostMemory
 
         host_memory = HostMemory(job.device, self.pin_memory)
         policies.at_exit.append(host_memory.close)
@@ -91,7 +138,7 @@ class CPUOffload(Extension):
         if self.enable or is_fast:
             policies.placement.claim(self, lambda layer: self._placement(layer in resident, is_fast, job))
         if is_fast:
-            from torchtitan_ext.offload.engine import FastEngine, FastSettings
+            from torchtitan_ext.engine.fast.engine import FastEngine, FastSettings
 
             settings = FastSettings(
                 resident,
@@ -99,13 +146,14 @@ class CPUOffload(Extension):
                 one_backward_per_step=together == job.micro_batches and job.layout.pipeline == 1,
                 disk_path=Path(self.disk_path).expanduser() if self.disk_path and self.enable else None,
                 overlap_update=self.overlap_update,
+                disk_setting="offload.disk_path",
             )
             policies.engine.claim(self, partial(FastEngine, settings=settings, host_memory=host_memory))
         if self.activations or together > 1:
-            from torchtitan_ext.offload.parking import Parking
-            from torchtitan_ext.offload.sweep import Sweep
+            from torchtitan_ext.engine.fast.activation_offload import ActivationOffload
+            from torchtitan_ext.engine.fast.layer_major import LayerMajor
 
-            policies.route.claim(self, partial(Sweep, parking=Parking(job.device, host_memory)))
+            policies.route.claim(self, partial(LayerMajor, offload=ActivationOffload(job.device, host_memory)))
             policies.micro_batches_together = together
 
     def _gains_without_offload(self, job: JobInfo) -> bool:
@@ -113,13 +161,8 @@ class CPUOffload(Extension):
 
         An outside extension may count on that one, which leaves fp32 weights and gradients on the model's parameters.
         """
-        is_changed_from_outside = any(
-            type(extension).contribute is not Extension.contribute
-            and not type(extension).__module__.startswith(f"{__package__}.")
-            for extension in extensions_of(job.config)
-        )
         wants_stock = self.engine == "stock" or job.config.optimizer.implementation != "fused"
-        return uses_twin("adam", job.device) and not (wants_stock or is_changed_from_outside)
+        return uses_twin("adam", job.device) and not (wants_stock or outside_contributors(job.config))
 
     def _resident(self, job: JobInfo) -> frozenset[int | None]:
         """The first blocks: the device computes them while the host is still updating the others."""
@@ -134,7 +177,7 @@ class CPUOffload(Extension):
         import torch
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
-        from torchtitan_ext.runtime.sharding import Placement
+        from torchtitan_ext.parallel.fsdp import Placement
 
         if not is_fast:
             return Placement(CPUOffloadPolicy(pin_memory=self.pin_memory and job.device.type != "cpu"))

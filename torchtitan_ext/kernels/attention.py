@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan_ext.device import upload
 from torchtitan_ext.kernels.operators import operator
+from torchtitan_ext.machine.device import upload
 
 aten = torch.ops.aten
 

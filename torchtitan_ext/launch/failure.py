@@ -6,9 +6,11 @@ import traceback
 from dataclasses import dataclass
 from typing import Self
 
-from torchtitan_ext import host
-from torchtitan_ext.config.sizes import format_size
+from torchtitan_ext.config.options import lever_keys
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.sizes import format_size
 
 # How long a rank that only lost its peers is given to learn of the cause, and the others to close their files.
 GRACE_SECONDS = 3.0
@@ -26,10 +28,10 @@ _IF_SLOW = "If it was only slow, raise --comm.train_timeout_seconds or --comm.in
 HOST_MEMORY_ADVICE = """Try, in this order:
   1. `torchtitan-ext plan CONFIG` predicts the host memory, and `torchtitan-ext fit` finds settings that need less.
   2. --checkpoint.async_mode disabled, if it happened during a save.
-  3. --offload.resident_layers N keeps N layers on the GPU, and --offload.activations false the activations.
-  4. --optimizer.state compact or --lora.enable need far less, but change the maths.
-  5. --offload.disk_path FOLDER keeps the optimizer state on a disk.
-`dmesg` shows whether it was the kernel that killed it."""
+  3. --{resident_layers} N keeps N layers on the GPU, and --{offloads_activations} false the activations.
+  4. --{state_format} compact or --{trains_adapters} need far less, but change the maths.
+  5. --{state_folder} FOLDER keeps the optimizer state on a disk.
+`dmesg` shows whether it was the kernel that killed it.""".format_map(lever_keys(BUILT_IN))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchtitan_ext.config.sizes import GIB
 from torchtitan_ext.errors import UserError, optional_import
+from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.metrics.history import append_whole
 from torchtitan_ext.metrics.report import Rates, StepReport, percent
 

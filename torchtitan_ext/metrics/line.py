@@ -1,6 +1,6 @@
 """The log line. Its fields come in torchtitan's order and format, so that scripts which read those still work."""
 
-from torchtitan_ext.config.sizes import GIB
+from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.metrics.report import Rates, StepReport, percent
 
 _ANSI_COLORS = {"step": 31, "loss": 32, "grad_norm": 33, "memory": 36, "tps": 34, "tflops": 36, "mfu": 35}

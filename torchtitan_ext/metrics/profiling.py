@@ -13,8 +13,8 @@ from typing import Self
 
 import torch
 
-from torchtitan_ext import device
 from torchtitan_ext.config.sections.metrics import ProfilingOptions
+from torchtitan_ext.machine import device
 
 logger = logging.getLogger(__name__)
 

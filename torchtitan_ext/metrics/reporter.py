@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from torchtitan_ext.cards import find_card
 from torchtitan_ext.config.sections.metrics import MetricsOptions
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.cards import find_card
 from torchtitan_ext.metrics.dashboards import TensorBoard, WeightsAndBiases, scalars
 from torchtitan_ext.metrics.history import History
 from torchtitan_ext.metrics.line import step_line, validation_line

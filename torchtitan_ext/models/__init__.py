@@ -1,1 +1,1 @@
-"""The Llama model, its sizes, and where its weights come from."""
+"""The model families, the description of a model that they give, and where its weights come from."""

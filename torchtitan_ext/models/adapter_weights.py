@@ -20,7 +20,7 @@ class AdaptedWeights:
     def __init__(self, base: WeightSource, args: ModelArgs, seed: int) -> None:
         self._base, self._shapes, self._seed = base, args.weight_shapes, seed
         self._scales_of = ""  # the weight that was quantised last
-        self._scales: dict[int, Tensor] = {}  # of its bands, by their first rows
+        self._scales: dict[int, Tensor] = {}  # of its chunks, by their first rows
 
     @property
     def description(self) -> str:
@@ -55,11 +55,11 @@ class AdaptedWeights:
             self._scales_of, self._scales = name, {}
         if kind == "weight_scales" and (scales := self._known_scales(box.slices[0])) is not None:
             return scales
-        # While the threads quantise one band, this one reads the next.
+        # While the threads quantise one chunk, this one reads the next.
         with ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="quantize") as pool:
-            bands = rows.bands(max(box.numel, 1 << 18))
-            pending = [pool.submit(nf4.quantize, self._base.read(name, band)) for band in bands]
-        codes, scales = (torch.cat(parts) for parts in zip(*(band.result() for band in pending), strict=True))
+            chunks = rows.row_chunks(max(box.numel, 1 << 18))
+            pending = [pool.submit(nf4.quantize, self._base.read(name, chunk)) for chunk in chunks]
+        codes, scales = (torch.cat(parts) for parts in zip(*(chunk.result() for chunk in pending), strict=True))
         self._scales[box.offsets[0]] = scales
         return scales if kind == "weight_scales" else codes.view(torch.float32)  # as `NF4Linear` holds them
 

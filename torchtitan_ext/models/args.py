@@ -1,8 +1,14 @@
-"""The numbers that define a Llama. Imports no torch."""
+"""The numbers that define a model. Imports no torch."""
 
-import math
+from __future__ import annotations
+
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchtitan_ext.models.families import DEFAULT_FAMILY, family_named
+from torchtitan_ext.models.spec import ModelSpec, name_in_block
 
 
 @dataclass(frozen=True)
@@ -29,47 +35,43 @@ class ModelArgs:
     rope_theta: float = 500_000.0
     rope_scaling: RopeScaling | None = None
     max_seq_len: int = 8192
+    family: str = DEFAULT_FAMILY
+
+    @staticmethod
+    def from_json(recorded: Mapping[str, Any]) -> ModelArgs:
+        """The inverse of `asdict`. It imports the family."""
+        scaling = recorded["rope_scaling"] and RopeScaling(**recorded["rope_scaling"])
+        values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in recorded.items()}
+        values["rope_scaling"] = scaling
+        return family_named(recorded.get("family", DEFAULT_FAMILY)).args_type(**values)
+
+    def with_rope_scaling(self, factor: float) -> ModelArgs:
+        return replace(self, rope_scaling=RopeScaling(factor) if factor > 1 else None)
 
     @property
-    def block_linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(out, in) of each linear layer in a block."""
-        q_dim, kv_dim = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
-        return {
-            "attention.wq": (q_dim, self.dim),
-            "attention.wk": (kv_dim, self.dim),
-            "attention.wv": (kv_dim, self.dim),
-            "attention.wo": (self.dim, q_dim),
-            "feed_forward.w1": (self.ffn_dim, self.dim),
-            "feed_forward.w2": (self.dim, self.ffn_dim),
-            "feed_forward.w3": (self.ffn_dim, self.dim),
-        }
+    def spec(self) -> ModelSpec:
+        """Of the plain model, which no extension has touched."""
+        return _plain_spec(self)
+
+    @property
+    def block_linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        """(out, in) of each linear layer in the first block."""
+        return {name_in_block(each.module): each.shape for each in self.spec.blocks[0] if each.is_block_matrix}
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight by name, in forward order. A tied model has no `output.weight`."""
-        block = {"attention_norm": (self.dim,), "ffn_norm": (self.dim,), **self.block_linear_shapes}
-        shapes: dict[str, tuple[int, ...]] = {"tok_embeddings.weight": (self.vocab_size, self.dim)}
-        for layer in range(self.n_layers):
-            shapes |= {f"layers.{layer}.{name}.weight": shape for name, shape in block.items()}
-        shapes["norm.weight"] = (self.dim,)
-        if not self.tie_embeddings:
-            shapes["output.weight"] = (self.vocab_size, self.dim)
-        return shapes
+        """Every weight by name, in forward order."""
+        return dict(self.spec.shapes)
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(shape) for shape in self.weight_shapes.values())
+        return sum(each.numel for each in self.spec.parameters.values())
 
-    def flops_per_token(self, seq_len: int, trained: Mapping[str, int] | None = None) -> int:
-        """Forward and backward, by torchtitan's convention: no recomputation, and attention not halved.
+    def flops_per_token(self, seq_len: int) -> int:
+        """If every weight is trained."""
+        return self.spec.flops_per_token(seq_len)
 
-        `trained` has the size of each parameter that gets a gradient, adapters included. By default all weights do.
-        """
-        weights = {name: math.prod(shape) for name, shape in self.weight_shapes.items()}
-        trained = weights if trained is None else trained
-        lookup_only = "" if self.tie_embeddings else "tok_embeddings.weight"
-        # Each is multiplied in forward, again for its input's gradient, and a third time if it has one of its own.
-        multiplied = sum(
-            size * (2 + (name in trained)) for name, size in {**weights, **trained}.items() if name != lookup_only
-        )
-        return 2 * multiplied + 12 * self.n_layers * self.n_heads * self.head_dim * seq_len
+
+@functools.lru_cache(maxsize=16)
+def _plain_spec(args: ModelArgs) -> ModelSpec:
+    return family_named(args.family).spec(args)

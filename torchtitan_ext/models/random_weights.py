@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.spec import ParameterSpec
 
 _LEVEL_COUNT = 1 << 16
 _VALUES_PER_DRAW = 4  # 16 bits for each value, from a draw of 64
@@ -22,28 +23,36 @@ def random_stream(seed: int, name: str) -> np.random.PCG64:
 
 
 class RandomWeights:
-    """A `WeightSource` with torchtitan's initialisation, in fp32.
+    """A `WeightSource` with the distributions that the spec gives, in fp32.
 
     Each weight has its own random stream, keyed by the seed and its name, in which a reader jumps straight to the
     values that it needs. Sixteen random bits choose one of 65,536 equally likely quantiles of the distribution.
     """
 
     def __init__(self, args: ModelArgs, seed: int, remark: str = "") -> None:
-        self._args, self._seed, self._shapes = args, seed, args.weight_shapes
+        self._parameters, self._seed = args.spec.parameters, seed
         self.description = f"random, from seed {seed}{remark}"
 
     @property
     def origin(self) -> dict[str, Any]:
-        sample = self.read("layers.0.attention.wq.weight", Box((0, 0), (1, self._args.dim)))
+        matrices = [each for each in self._parameters.values() if len(each.shape) == 2]
+        first = next((each for each in matrices if each.block is not None), matrices[0])
+        sample = self.read(first.name, Box((0, 0), (1, first.shape[1])))
         fingerprint = hashlib.sha256(sample.bfloat16().float().numpy().tobytes()).hexdigest()[:16]
         return {"kind": "random", "seed": self._seed, "fingerprint": fingerprint}
 
     def read(self, name: str, box: Box) -> Tensor:
-        shape = self._shapes[name]
-        if len(shape) == 1:
-            return torch.ones(box.sizes)
-        levels = _normal_quantiles(*self._distribution(name))
-        stream, position = random_stream(self._seed, name), 0
+        parameter = self._parameters[name]
+        if not parameter.init_std:
+            return torch.full(box.sizes, parameter.init_mean, dtype=torch.float32)
+        if len(parameter.shape) == 2:
+            return self._matrix(parameter, parameter.shape, box)
+        rows = self._matrix(parameter, (parameter.shape[0], math.prod(parameter.shape[1:])), _as_rows(box, parameter))
+        return rows.view(-1, *parameter.shape[1:])[(slice(None), *box.slices[1:])]
+
+    def _matrix(self, parameter: ParameterSpec, shape: tuple[int, ...], box: Box) -> Tensor:
+        levels = _normal_quantiles(parameter.init_mean, parameter.init_std, parameter.init_cutoff_stds or math.inf)
+        stream, position = random_stream(self._seed, parameter.name), 0
 
         out = torch.empty(box.sizes, dtype=torch.float32)
         runs = out.numpy().reshape(1, box.numel) if box.sizes[1] == shape[1] else out.numpy()
@@ -57,24 +66,12 @@ class RandomWeights:
                 levels.take(draws.view(np.uint16)[skipped : skipped + len(chunk)], out=chunk, mode="wrap")
         return out
 
-    def _distribution(self, name: str) -> tuple[float, float]:
-        """The standard deviation, and how many of them from zero the normal distribution is cut."""
-        output_std = self._args.dim**-0.5
-        match name.split("."):
-            case ["tok_embeddings", _] if self._args.tie_embeddings:
-                # Any larger, and a narrow model starts out sure that each token is followed by itself.
-                return min(0.02, output_std), 3.0
-            case ["tok_embeddings", _]:
-                return 1.0, math.inf
-            case ["output", _]:
-                return output_std, 3.0
-            case ["layers", layer, _, "wo" | "w2" | "w3", _]:
-                return 0.02 / math.sqrt(2 * (int(layer) + 1)), math.inf
-            case _:
-                return 0.02, math.inf
+
+def _as_rows(box: Box, parameter: ParameterSpec) -> Box:
+    return Box((box.offsets[0], 0), (box.sizes[0], math.prod(parameter.shape[1:])))
 
 
 @lru_cache(maxsize=4)
-def _normal_quantiles(std: float, cutoff_stds: float) -> np.ndarray:
+def _normal_quantiles(mean: float, std: float, cutoff_stds: float) -> np.ndarray:
     midpoints = (2 * torch.arange(_LEVEL_COUNT, dtype=torch.float64) + 1) / _LEVEL_COUNT - 1
-    return (torch.erfinv(midpoints * math.erf(cutoff_stds / math.sqrt(2))) * math.sqrt(2) * std).float().numpy()
+    return (torch.erfinv(midpoints * math.erf(cutoff_stds / math.sqrt(2))) * math.sqrt(2) * std + mean).float().numpy()

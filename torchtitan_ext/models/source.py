@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,9 +11,9 @@ from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.flavors import flavor_args
-from torchtitan_ext.models.hf_config import read_architecture
-from torchtitan_ext.models.hub import ModelFiles
+from torchtitan_ext.models.families import flavor_args
+from torchtitan_ext.models.hf.config import read_architecture
+from torchtitan_ext.models.hf.hub import ModelFiles
 
 if TYPE_CHECKING:
     from torchtitan_ext.models.weights import WeightSource
@@ -37,17 +38,22 @@ def model_files(model: ModelOptions, checkpoint: CheckpointOptions) -> ModelFile
 
 
 def architecture(
-    model: ModelOptions, checkpoint: CheckpointOptions, tokenizer_vocab_size: int | None = None, spare_tokens: int = 0
+    model: ModelOptions,
+    checkpoint: CheckpointOptions,
+    tokenizer_vocab_size: int | None = None,
+    spare_tokens: int = 0,
+    outside: Sequence[str] = (),
 ) -> ModelArgs:
     """The pretrained model's sizes, or else the flavor's. Downloads config.json at most.
 
     The model need have no rows for the tokenizer's last `spare_tokens`, as long as the data does not use them.
+    `outside` names the families that extensions have registered.
     """
     if refusals := [f"{refusal.key}: {refusal.message}" for refusal in model.refusals(checkpoint)]:
         raise UserError("\n".join(refusals))
     location = model.weights_location(checkpoint)
     files = model_files(model, checkpoint)
-    args = read_architecture(files) if files else flavor_args(model, tokenizer_vocab_size)
+    args = read_architecture(files, outside) if files else flavor_args(model, tokenizer_vocab_size, outside)
     if tokenizer_vocab_size is not None and tokenizer_vocab_size - spare_tokens > args.vocab_size:
         otherwise = "" if location else f", or set --model.vocab_size {tokenizer_vocab_size}"
         raise UserError(
@@ -105,7 +111,7 @@ def _fetch_tokenizer(files: ModelFiles) -> Path:
 
 def starting_weights(model: ModelOptions, checkpoint: CheckpointOptions, args: ModelArgs, seed: int) -> WeightSource:
     """The pretrained weights, downloaded if need be, or else random ones."""
-    from torchtitan_ext.models.hf_weights import HuggingFaceWeights
+    from torchtitan_ext.models.hf.weights import HuggingFaceWeights
     from torchtitan_ext.models.random_weights import RandomWeights
 
     if files := model_files(model, checkpoint):

@@ -1,6 +1,6 @@
 """Where starting weights come from."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -32,3 +32,21 @@ def read_ahead(source: WeightSource, parts: Sequence[tuple[str, Box]]) -> Genera
             values = pending.pop().result()
             pending += [reader.submit(source.read, *part) for part in parts[index + 1 : index + 2]]
             yield values
+
+
+class Overlay:
+    """A `WeightSource` that is `base`, but for the `names` that `read` gives."""
+
+    def __init__(self, base: WeightSource, names: Container[str], read: Callable[[str, Box], Tensor]) -> None:
+        self._base, self._names, self._read = base, names, read
+
+    @property
+    def description(self) -> str:
+        return self._base.description
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return self._base.origin
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return self._read(name, box) if name in self._names else self._base.read(name, box)

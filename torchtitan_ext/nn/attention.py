@@ -6,12 +6,46 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtitan_ext.device import has_bf16_units
 from torchtitan_ext.kernels.attention import VarlenAttention, flash_attention_takes
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.machine.device import has_bf16_units
+
+
+class CausalAttention(nn.Module):
+    """Where a block mixes its tokens. For generation it is given a cache."""
+
+    cache: "KVCache | None" = None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
+        if self.cache is None:
+            return causal_attention(q, k, v, positions)
+        is_prompt = self.cache.length == 0
+        k, v = self.cache.extend(k, v)
+        return causal_attention(q, k, v) if is_prompt else _attend_to_all(q, k, v)
+
+
+class KVCache:
+    """The keys and values so far. It takes the whole prompt first, and after that one token at a time."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.length, self._max_tokens = 0, max_tokens
+        self._stored: Tensor | None = None  # (keys or values, batch, tokens, heads, head_dim)
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self._stored is None:
+            self._stored = k.new_empty(2, len(k), self._max_tokens, *k.shape[2:])
+        start, self.length = self.length, self.length + k.shape[1]
+        self._stored[:, :, start : self.length] = torch.stack([k, v])
+        return self._stored[0, :, : self.length], self._stored[1, :, : self.length]
+
+
+def _attend_to_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One token needs no mask, so the heads that share keys can stand in for a sequence of queries."""
+    grouped = q.reshape(len(q), k.shape[2], -1, q.shape[-1])
+    return F.scaled_dot_product_attention(grouped, k.transpose(1, 2), v.transpose(1, 2)).reshape(q.shape)
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:

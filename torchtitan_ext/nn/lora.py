@@ -18,24 +18,30 @@ class NF4Linear(nn.Module):
     The codes are held as fp32 words, eight to each, because torch 2.11 cannot shard integers.
     """
 
+    STORED_LEAVES = ("weight_codes", "weight_scales")
     gathers_as_stored = True
     level_pairs: Tensor
+    bias: nn.Parameter | None
     dequantized: Tensor | None = None  # set by `holding_dequantized`
 
-    def __init__(self, in_features: int, out_features: int, level_pairs: Tensor) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, level_pairs: Tensor, bias: nn.Parameter | None = None
+    ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         blocks = nf4.blocks_per_row(in_features)
         codes = torch.empty(out_features, blocks * nf4.BLOCK_SIZE // 8, device="meta")
         self.weight_codes = nn.Parameter(codes, requires_grad=False)
         self.weight_scales = nn.Parameter(torch.empty(out_features, blocks, device="meta"), requires_grad=False)
+        self.register_parameter("bias", bias)
         self.register_buffer("level_pairs", level_pairs, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.dequantized is not None:
-            return F.linear(x, self.dequantized)
-        # Backward dequantises again; otherwise autograd would keep every layer's full weight.
-        return checkpoint(self._project, x, use_reentrant=False, preserve_rng_state=False)
+            out = F.linear(x, self.dequantized)
+        else:  # backward dequantises again; otherwise autograd would keep every layer's full weight
+            out = checkpoint(self._project, x, use_reentrant=False, preserve_rng_state=False)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def _project(self, x: Tensor) -> Tensor:
         return F.linear(x, self.dequantize(x.dtype))

@@ -32,7 +32,7 @@ def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
         if not is_unaltered(layer, _FUSED_TYPES):
             return False
         # A tensor subclass, such as a quantised weight, has a matmul of its own.
-        if isinstance(layer, nn.Linear) and (layer.bias is not None or hasattr(layer.weight, "__tensor_flatten__")):
+        if layer.bias is not None or (isinstance(layer, nn.Linear) and hasattr(layer.weight, "__tensor_flatten__")):
             return False
     if torch.compiler.is_compiling() and {type(layer) for layer in layers} == {nn.Linear}:
         return False  # inductor tunes and overlaps only the matmuls that it sees

@@ -25,7 +25,7 @@ from torchtitan_ext.optim.state import Field
 
 
 class Format(Protocol):
-    """Each method takes the same stretch of the weight and of every state array. All zeros is the fresh state."""
+    """Each method takes the same chunk of the weight and of every state array. All zeros is the fresh state."""
 
     state_dtypes: tuple[torch.dtype, ...]
 
@@ -35,7 +35,7 @@ class Format(Protocol):
     def write(self, field: Field, weight: Tensor, state: Sequence[Tensor], values: Tensor) -> None: ...
 
     def update(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int) -> None:
-        """`start` is the stretch's offset in the whole array."""
+        """`start` is the chunk's offset in the whole array."""
 
     def update_with_twin(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep) -> None:
         """For the whole arrays on a device, in one kernel that needs no other memory."""

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import torch
 
-from torchtitan_ext import host
 from torchtitan_ext.config.config import Config
-from torchtitan_ext.config.sizes import format_size
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.sizes import format_size
 from torchtitan_ext.planner.commands import fit_command
 from torchtitan_ext.planner.forecast import BackgroundPlan
 from torchtitan_ext.planner.timeline import peak
@@ -76,53 +76,53 @@ def _figures(config: Config) -> Iterator[str]:
 
 def _device_remedies(config: Config, when: str) -> Iterator[str]:
     """Those that cost the least time come first, and those that change the maths last."""
-    training, offloads = config.training, config["training.enable_cpu_offload"]
+    training, strategy, flags = config.training, config.strategy, config.flags_for
     if when == "validation" and (config.validation.local_batch_size or training.local_batch_size) > 1:
         yield "--validation.local_batch_size 1"
-    if offloads and config["offload.resident_layers"]:
-        yield f"--offload.resident_layers {config['offload.resident_layers'] // 2}, or fewer"
+    if strategy.offloads and strategy.resident_layers:
+        yield f"{flags(resident_layers=strategy.resident_layers // 2)}, or fewer"
     if when == "the loss" and (chunk := min(training.loss_chunk_tokens, training.seq_len) // 4):
         yield f"--training.loss_chunk_tokens {chunk}"
     holds_activations = when in ("forward", "backward", "the loss")
-    if holds_activations and config["activation_checkpoint.mode"] != "full" and not config["offload.activations"]:
-        yield "--activation_checkpoint.mode full"
+    if holds_activations and strategy.recompute != "full" and not strategy.offloads_activations:
+        yield flags(recompute="full")
     is_pipelined = config.parallelism.pipeline_degree > 1
     if holds_activations and training.local_batch_size > 1 and not is_pipelined:
-        flags = "--training.local_batch_size 1"
+        smaller = "--training.local_batch_size 1"
         if training.global_batch_size == -1 or training.gradient_accumulation_steps:
             count = training.local_batch_size * (training.gradient_accumulation_steps or 1)
-            flags += f" --training.gradient_accumulation_steps {count}"
-        yield f"{flags}, which keeps the global batch"
-    if not offloads:
-        yield "--training.enable_cpu_offload"
-    elif not config["offload.weights"]:
-        yield "--offload.weights true"
-    if holds_activations and not config["offload.activations"] and not is_pipelined:
-        yield "--offload.activations"
-    if holds_activations and config["training.tile_tokens"] is None:
-        yield f"--training.tile_tokens {max(1, training.seq_len // 4)}"
+            smaller += f" --training.gradient_accumulation_steps {count}"
+        yield f"{smaller}, which keeps the global batch"
+    if not strategy.offloads:
+        yield flags(offloads=True)
+    elif not strategy.offloads_weights:
+        yield f"{flags(offloads_weights=True)} true"
+    if holds_activations and not strategy.offloads_activations and not is_pipelined:
+        yield flags(offloads_activations=True)
+    if holds_activations and strategy.tile_tokens is None:
+        yield flags(tile_tokens=max(1, training.seq_len // 4))
     yield from _adapters(config)
 
 
 def _host_remedies(config: Config) -> Iterator[str]:
-    offloads = config["training.enable_cpu_offload"]
+    strategy, flags = config.strategy, config.flags_for
     if config.checkpoint.enable and config.checkpoint.async_mode != "disabled":
         yield "--checkpoint.async_mode disabled"
-    if offloads and config["offload.engine"] == "stock":
-        yield "--offload.engine fast"
-    if offloads:
-        yield f"--offload.resident_layers above {config['offload.resident_layers']}, if the GPU has room"
-    if config["offload.activations"]:
-        yield "--offload.activations false"
-    if not config["offload.disk_path"] and not config["lora.enable"]:
-        yield f"{'' if offloads else '--training.enable_cpu_offload '}--offload.disk_path FOLDER"
-    if config["optimizer.state"] == "exact" and not config["lora.enable"]:
-        yield "--optimizer.state compact, which changes the maths slightly"
+    if strategy.offloads and strategy.engine == "stock":
+        yield flags(engine="fast")
+    if strategy.offloads:
+        yield f"{flags(resident_layers=strategy.resident_layers + 1)} or more, if the GPU has room"
+    if strategy.offloads_activations:
+        yield flags(offloads_activations=False)
+    if not strategy.state_folder and not strategy.trains_adapters:
+        yield flags(state_folder="FOLDER") if strategy.offloads else flags(offloads=True, state_folder="FOLDER")
+    if strategy.state_format == "exact" and not strategy.trains_adapters:
+        yield f"{flags(state_format='compact')}, which changes the maths slightly"
     yield from _adapters(config)
 
 
 def _adapters(config: Config) -> Iterator[str]:
-    if not config["lora.enable"]:
-        yield "--lora.enable, which trains only adapters"
-    elif config["lora.quantize_base"] == "none":
-        yield "--lora.quantize_base nf4, which changes the maths"
+    if not config.strategy.trains_adapters:
+        yield f"{config.flags_for(trains_adapters=True)}, which trains only adapters"
+    elif config.strategy.frozen_format == "none":
+        yield f"{config.flags_for(frozen_format='nf4')}, which changes the maths"

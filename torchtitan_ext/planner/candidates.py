@@ -9,13 +9,15 @@ from enum import IntEnum
 from itertools import product
 from typing import Any
 
+from torchtitan_ext.config.strategy import Strategy
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.planner.workload import Workload
 
-Values = dict[str, Any]
+Values = dict[str, Any]  # by key
+Wishes = dict[str, Any]  # by field of the strategy
 
 _MAX_CHUNKS = 64  # of one micro-batch; beyond it, activations dwarf a chunk
-_SOME_MICRO_BATCHES = 8  # together, for a host that cannot park them all
+_SOME_MICRO_BATCHES = 8  # together, for a host that cannot hold the activations of them all
 
 
 class Level(IntEnum):
@@ -35,16 +37,22 @@ class Candidate:
     def is_ruled_out_by(self, failed: Candidate) -> bool:
         """Whether it must need at least the device memory of `failed`."""
         ours, theirs = self.work, failed.work
-        recomputes_less = theirs.recompute.mode == "full" or ours.recompute.mode == "none"
+        our_way, their_way = ours.strategy, theirs.strategy
+        recomputes_less = their_way.recompute == "full" or our_way.recompute == "none"
+        recomputes_alike = _recomputation(our_way) == _recomputation(their_way)
         return (
             self.level <= failed.level
             and ours.micro_batch_tokens >= theirs.micro_batch_tokens
-            and ours.parks_activations == theirs.parks_activations
-            and (recomputes_less or ours.recompute == theirs.recompute)
-            and bool(ours.tile_tokens) == bool(theirs.tile_tokens)  # tiles cost fp32 gradients, so may need more
-            and (ours.tile_tokens or 0) >= (theirs.tile_tokens or 0)
+            and ours.offloads_activations == theirs.offloads_activations
+            and (recomputes_less or recomputes_alike)
+            and bool(our_way.tile_tokens) == bool(their_way.tile_tokens)  # tiles cost fp32 gradients, so may need more
+            and (our_way.tile_tokens or 0) >= (their_way.tile_tokens or 0)
             and ours.config.training.loss_chunk_tokens >= theirs.config.training.loss_chunk_tokens
         )
+
+
+def _recomputation(strategy: Strategy) -> tuple[str, str]:
+    return strategy.recompute, strategy.recompute_choice
 
 
 def candidates(own: Workload) -> Iterator[Candidate]:
@@ -52,7 +60,7 @@ def candidates(own: Workload) -> Iterator[Candidate]:
     sequences = training.local_batch_size * own.geometry.micro_batches
     for level, size in product(Level, (size for size in range(1, sequences + 1) if sequences % size == 0)):
         micro_batches = sequences // size
-        common = _placement(level) | {"training.local_batch_size": size}
+        common = own.config.settings_for(**_placement(level)) | {"training.local_batch_size": size}
         if training.global_batch_size != -1:  # which settles the count, and would give way to a flag for that
             common["training.gradient_accumulation_steps"] = None
         elif training.gradient_accumulation_steps is not None or micro_batches > 1:
@@ -60,32 +68,33 @@ def candidates(own: Workload) -> Iterator[Candidate]:
         if own.config.parallelism.reshard_after_forward == "never":
             common["parallelism.fsdp_reshard_after_forward"] = "default"
         for route, pieces in product(_routes(own, level, micro_batches), _pieces(own, size * training.seq_len)):
-            values = {key: value for key, value in (common | route | pieces).items() if value != settings[key]}
+            wanted = common | own.config.settings_for(**route) | pieces
+            values = {key: value for key, value in wanted.items() if value != settings[key]}
             with suppress(UserError):  # such as a batch that the pipeline cannot cut
                 yield Candidate(own.with_settings(values), level, len(values))
 
 
-def _placement(level: Level) -> Values:
-    values: Values = {"training.enable_cpu_offload": level != Level.NOTHING, "offload.resident_layers": 0}
-    values["offload.weights"] = level != Level.STATE
-    return values if level == Level.NOTHING else values | {"offload.engine": "fast"}
+def _placement(level: Level) -> Wishes:
+    wishes = {"offloads": level != Level.NOTHING, "resident_layers": 0, "offloads_weights": level != Level.STATE}
+    return wishes if level == Level.NOTHING else {**wishes, "engine": "fast"}
 
 
-def _routes(own: Workload, level: Level, micro_batches: int) -> Iterator[Values]:
-    """What becomes of activations: kept, recomputed, or parked on the host."""
-    mode, option = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
+def _routes(own: Workload, level: Level, micro_batches: int) -> Iterator[Wishes]:
+    """What becomes of activations: kept, recomputed, or offloaded."""
     can_share_gathers = level != Level.NOTHING and micro_batches > 1 and own.geometry.layout.pipeline == 1
-    one_by_one = {"offload.activations": False} | ({"offload.max_micro_batches": 1} if can_share_gathers else {})
-    for recompute in ({mode: "none"}, {mode: "selective", option: "op"}, {mode: "selective", option: "2"}):
-        yield one_by_one | recompute
-    yield one_by_one | {mode: "full"}
+    one_by_one: Wishes = {"offloads_activations": False} | ({"max_micro_batches": 1} if can_share_gathers else {})
+    yield one_by_one | {"recompute": "none"}
+    for choice in ("op", "2"):
+        yield one_by_one | {"recompute": "selective", "recompute_choice": choice}
+    full: Wishes = {"recompute": "full"}
+    yield one_by_one | full
     if can_share_gathers:
-        is_capped = (own.offload.max_micro_batches or micro_batches) < micro_batches
-        yield {mode: "full"} | ({"offload.max_micro_batches": micro_batches} if is_capped else {})
+        is_capped = (own.strategy.max_micro_batches or micro_batches) < micro_batches
+        yield full | ({"max_micro_batches": micro_batches} if is_capped else {})
         if micro_batches > _SOME_MICRO_BATCHES:
-            yield {mode: "full", "offload.max_micro_batches": _SOME_MICRO_BATCHES}
+            yield full | {"max_micro_batches": _SOME_MICRO_BATCHES}
     elif own.geometry.layout.pipeline == 1:
-        yield {mode: "full", "offload.activations": True}
+        yield full | {"offloads_activations": True}
 
 
 def _pieces(own: Workload, tokens: int) -> Iterator[Values]:
@@ -94,5 +103,5 @@ def _pieces(own: Workload, tokens: int) -> Iterator[Values]:
     smaller = {"training.loss_chunk_tokens": chunk} if chunk and tokens <= _MAX_CHUNKS * chunk else {}
     yield from ({}, smaller) if smaller else ({},)
     for parts, chunks in ((4, {}), (16, smaller)):
-        if 16 <= tokens // parts < (own.tile_tokens or tokens):
-            yield {"training.tile_tokens": tokens // parts} | chunks
+        if 16 <= tokens // parts < (own.strategy.tile_tokens or tokens):
+            yield own.config.settings_for(tile_tokens=tokens // parts) | chunks

@@ -6,33 +6,20 @@ from typing import Any
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import as_written
+from torchtitan_ext.config.options import levers_of
+from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.config.text import read_text
 from torchtitan_ext.config.values import show
+from torchtitan_ext.extensions import BUILT_IN
 
-_SAME_BATCH = "the global batch stays as it was"
-_RECOMPUTING = {
-    "none": "there is room for all activations, so none is recomputed",
-    "selective": "some activations are recomputed, and the rest fit",
-    "full": "only each block's input is kept; backward recomputes the rest",
-}
-# A pair is the reason for raising the value, or turning it on, and then for the opposite.
-_REASONS: dict[str, str | tuple[str, str]] = {
-    "training.enable_cpu_offload": ("the training state moves to host memory", "the training state fits the GPUs"),
+_OUR_OWN = {
     "training.local_batch_size": ("larger micro-batches fit, and run faster", "smaller micro-batches need less memory"),
-    "training.gradient_accumulation_steps": _SAME_BATCH,
-    "training.tile_tokens": "the MLP holds one tile's temporaries at a time",
+    "training.gradient_accumulation_steps": "the global batch stays as it was",
     "training.loss_chunk_tokens": "fewer logits are held at a time",
-    "offload.engine": "the fast engine needs less host memory and moves fewer bytes",
-    "offload.weights": ("the weights leave the GPU too", "the weights fit the GPU, so they cross the bus only once"),
-    "offload.resident_layers": "the GPU has room for this many blocks, which spares the bus and the host",
-    "offload.activations": ("each block's input waits on the host", "the blocks' inputs fit the GPU"),
-    "offload.max_micro_batches": "this many micro-batches share one gather of a block, and wait on the host",
-    "activation_checkpoint.selective_ac_option": "the least recomputation that fits",
     "parallelism.fsdp_reshard_after_forward": "blocks do not stay gathered",
-    "optimizer.state": "8 bytes per parameter; allowed, and it changes the maths",
-    "lora.enable": "only adapters are trained; allowed, and it changes the maths",
-    "lora.quantize_base": "the frozen blocks take 4.5 bits; allowed, and it changes the maths",
 }
+_LEVERS = {key: Lever(key, reasons) for key, reasons in _OUR_OWN.items()}  # type: ignore[arg-type]
+_LEVERS |= {str(declared.alias): lever for group in BUILT_IN for _, declared, lever in levers_of(group)}
 
 
 @dataclass(frozen=True)
@@ -43,8 +30,7 @@ class Change:
 
     @property
     def reason(self) -> str:
-        reason = _RECOMPUTING[self.new] if self.key == "activation_checkpoint.mode" else _REASONS[self.key]
-        return reason if isinstance(reason, str) else reason[self.new < self.old]
+        return _LEVERS[self.key].reason(self.old, self.new)
 
     @property
     def flag(self) -> str:
@@ -64,7 +50,7 @@ def changes_between(old: Config, new: Config) -> list[Change]:
 
 
 def learning_rate_notice(old: Config, new: Config) -> str | None:
-    if old["lora.enable"] or not new["lora.enable"]:
+    if old.strategy.trains_adapters or not new.strategy.trains_adapters:
         return None
     return (
         f"optimizer.lr stays at {new.optimizer.lr:g}, which was chosen for training every weight. LoRA usually takes "

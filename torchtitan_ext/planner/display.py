@@ -8,8 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from torchtitan_ext.config.sizes import GIB, format_size
 from torchtitan_ext.errors import UserError, optional_import
+from torchtitan_ext.machine.sizes import GIB, format_size
 from torchtitan_ext.planner.plan import Memory, Plan
 from torchtitan_ext.planner.step_time import format_seconds
 from torchtitan_ext.planner.timeline import Kind, Moment, peak

@@ -1,17 +1,22 @@
 """A rank's timeline for the whole job, from traces of a few blocks and micro-batches. Imports no torch.
 
-Blocks form runs that are treated alike: within one pipeline stage, and resident or not. A long run is traced as its
-two ends, and again with one more block between them. Memory at each moment is linear in a run's length, so the
-difference gives it for any length, and the peak is at one of the ends.
+Blocks form runs that are treated alike: within one pipeline stage, resident or not, and with the same parameters in the
+spec. A long run is traced as its two ends, and again with one more block between them. Memory at each moment is linear
+in a run's length, so the difference gives it for any length, and the peak is at one of the ends.
+
+The extensions always rewrite the whole model, and only the blocks that are traced get memory. So an extension that
+treats blocks by their numbers is planned as it runs.
 """
 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import groupby
+from typing import Any
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.schema import declared_options
+from torchtitan_ext.extension import import_path, is_outside, outside_contributors
 from torchtitan_ext.planner.timeline import Job, Moment, Timeline, Usage, weighted_sum
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
@@ -23,7 +28,13 @@ _GROUPS = 2  # the second finds the first one's gradients
 # Sections that a trace does not read. Left out, they let more configs share one.
 _UNREAD = ("metrics.", "profiling.", "lr_scheduler.", "comm.", "plan.", "offload.auto", "job.dump_folder")
 
-Blocks = Sequence[int | None]  # for each traced block, the one that it stands for
+
+def as_built(tracer: Tracer, work: Workload) -> Workload:
+    """With the spec read back from the module, if an outside extension may have rewritten that."""
+    if work.inventory.is_read_back or not outside_contributors(work.config):
+        return work
+    job = Job(_settings(work.config), work.model, work.geometry, rank=0, on_gpu=True, has_float8=False)
+    return Workload(work.config, work.model, work.geometry.layout.ranks, tracer.take_inventory(job))
 
 
 def rank_timeline(
@@ -35,65 +46,60 @@ def rank_timeline(
     failed_twins: frozenset[str] = frozenset(),
     has_bf16: bool = True,
 ) -> Timeline:
-    geometry, layout, period = work.geometry, work.geometry.layout, work.recompute.every_nth
+    geometry, layout, period = work.geometry, work.geometry.layout, work.strategy.recompute_period
     together = min(work.together, _MICRO_BATCHES_TOGETHER)
     micro_batches = together * min(work.groups, _GROUPS)
+    kinds = [(kind, block < work.resident_layers) for block, kind in enumerate(work.inventory.block_kinds)]
+    wishes = {"max_micro_batches": together} if work.strategy.offloads_fast else {}
+    settings = _settings(work.config, **wishes)
+    settings_for_any_residents = _settings(work.config, resident_layers=0, **wishes)
 
-    def trace(runs: Sequence[Blocks]) -> Timeline:
-        starts = dict(zip((run.start for run in whole), accumulate(map(len, runs), initial=0), strict=False))
-        starts[work.model.n_layers] = sum(map(len, runs))
-        stages = [range(starts[stage.start], starts[stage.stop]) for stage in geometry.stages]
-        job = Job(
-            _settings(work.config, starts[work.resident_layers], together),
-            replace(work.model, n_layers=starts[work.model.n_layers]),
-            replace(geometry, stages=stages, micro_batches=micro_batches, global_batch_size=0),
-            pipeline_rank * (layout.ranks // layout.pipeline),
-            on_gpu,
-            has_float8,
-            failed_twins,
-            has_bf16,
-        )
-        return _renumbered(tracer.trace(job), [block for run in runs for block in run])
+    def trace(runs: Sequence[Sequence[int]]) -> Timeline:
+        blocks = [block for run in runs for block in run]
+        stages = [[block for block in blocks if block in stage] for stage in geometry.stages]
+        shortened = replace(geometry, stages=stages, micro_batches=micro_batches, global_batch_size=0)
+        rank = pipeline_rank * (layout.ranks // layout.pipeline)
+        job = Job(settings, work.model, shortened, rank, on_gpu, has_float8, failed_twins, has_bf16)
+        # Which blocks are traced makes no difference, but only what they are like.
+        alike = [[(kinds[block], block % period) for block in stage] for stage in stages]
+        likeness = replace(job, settings=settings_for_any_residents, geometry=replace(shortened, stages=[])), alike
+        return _renumbered(tracer.trace(job, repr(likeness)), blocks)
 
-    edges = {0, work.resident_layers, *(stage.stop for stage in geometry.stages)}
-    whole = [range(start, stop) for start, stop in pairwise(sorted(edges))]
-    own = {block for stage in geometry.stages[pipeline_rank :: layout.pipeline] for block in stage}
-    short = [_ends(run, period) if run.start in own else [None] * (len(run) % period) for run in whole]
+    own_stages = geometry.stages[pipeline_rank :: layout.pipeline]
+    whole = [list(run) for stage in own_stages for _, run in groupby(stage, key=kinds.__getitem__)]
+    short = [_ends(run, period) for run in whole]
     base = trace(short)
     terms = [(1, base)]
     for index, (run, ends) in enumerate(zip(whole, short, strict=True)):
-        if run.start in own and (missing := (len(run) - len(ends)) // period):
-            longer = [*ends[: len(ends) // 2], *[None] * period, *ends[len(ends) // 2 :]]
+        if missing := (len(run) - len(ends)) // period:
+            longer = [*run[: len(ends) // 2 + period], *ends[len(ends) // 2 :]]
             terms += [(missing, trace([*short[:index], longer, *short[index + 1 :]])), (-missing, base)]
     return _with_all_micro_batches(_combined(terms), work.together / together)
 
 
-def _ends(run: range, period: int) -> Blocks:
-    """Whole periods are cut out, so that each block that is left keeps its turn at being recomputed."""
+def _ends(run: list[int], period: int) -> list[int]:
+    """Whole periods are cut out, so that the blocks that are left are recomputed in the same rhythm."""
     kept = 2 * max(_END_BLOCKS, period)
     kept += (len(run) - kept) % period
     return run if len(run) <= kept + period else [*run[: kept // 2], *run[kept // 2 - kept :]]
 
 
-def _settings(config: Config, resident_layers: int, together: int) -> str:
-    values = config.flat() | {
-        "compile.enable": False,
-        "training.global_batch_size": -1,
-        "training.gradient_accumulation_steps": None,
-    }
-    if config["training.enable_cpu_offload"] and config["offload.engine"] == "fast":
-        values |= {"offload.resident_layers": resident_layers, "offload.max_micro_batches": together}
+def _settings(config: Config, **wishes: Any) -> str:
+    values = config.flat() | config.settings_for(compiles=False, **wishes)
+    values |= {"training.global_batch_size": -1, "training.gradient_accumulation_steps": None}
+    values["job.extensions"] = [import_path(extension) for extension in config.extensions if is_outside(extension)]
     declared = declared_options(map(type, config.extensions))
     changed = {key: value for key, value in values.items() if value != declared[key].default}
     return json.dumps({key: value for key, value in changed.items() if not key.startswith(_UNREAD)})
 
 
-def _renumbered(timeline: Timeline, blocks: Blocks) -> Timeline:
+def _renumbered(timeline: Timeline, blocks: Sequence[int]) -> Timeline:
+    """A trace knows a block by its place among those that were traced."""
+
     def renumber(moments: dict[Moment, Usage]) -> dict[Moment, Usage]:
         return {
             replace(moment, unit=blocks[moment.unit]) if isinstance(moment.unit, int) else moment: usage
             for moment, usage in moments.items()
-            if not isinstance(moment.unit, int) or blocks[moment.unit] is not None
         }
 
     return replace(timeline, device=renumber(timeline.device), host=renumber(timeline.host))

@@ -8,17 +8,18 @@ from typing import Self
 
 import torch
 
-from torchtitan_ext import host
 from torchtitan_ext.config.config import Config
-from torchtitan_ext.config.sizes import GIB, format_size
-from torchtitan_ext.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul
+from torchtitan_ext.extension import is_outside
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul
+from torchtitan_ext.machine.sizes import GIB, format_size
 from torchtitan_ext.metrics.report import StepReport
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.plan import Plan, make_plan
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
-from torchtitan_ext.selfcheck.choice import twins_that_failed
+from torchtitan_ext.training.selfcheck.choice import twins_that_failed
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class BackgroundPlan:
 
     def __enter__(self) -> Self:
         # An outside extension's hooks would run in the trace too, and may have effects that nobody asked for twice.
-        if self._config.job.extensions or host.available_memory_bytes() < _ROOM_FOR_TRACING_BYTES:
+        if any(map(is_outside, self._config.extensions)) or host.available_memory_bytes() < _ROOM_FOR_TRACING_BYTES:
             return self
         try:
             self._tracer = self._cleanup.enter_context(Tracer(self._niceness))
@@ -74,7 +75,7 @@ class Forecast(BackgroundPlan):
 
     def __init__(self, config: Config, device: torch.device, rank: int) -> None:
         super().__init__(config, device, _LOWEST_PRIORITY)
-        self._is_wanted = rank == 0 and device.type != "cpu" and config["plan.compare"]
+        self._is_wanted = rank == 0 and device.type != "cpu" and config.planning.compare
         self._device_peaks: list[int] = []
 
     def __enter__(self) -> Self:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 
-from torchtitan_ext import host
-from torchtitan_ext.cards import CARDS, PCIE_4, Card, find_card, has_bf16, has_float8
-from torchtitan_ext.config.sizes import GIB, format_size
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.gpus import refuse_unusable_gpus, torch_is_cpu_build
 from torchtitan_ext.kernels.twins import TWINS
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.cards import CARDS, PCIE_4, Card, find_card, has_bf16, has_float8
+from torchtitan_ext.machine.gpus import refuse_unusable_gpus, torch_is_cpu_build
+from torchtitan_ext.machine.sizes import GIB, format_size
 from torchtitan_ext.planner.rates import load_rates
 
 # As benchmarks/host_peak.py measures them on the CPU.
@@ -41,11 +41,11 @@ _ECC_CARDS = ("T4", "A10", "A10G", "A40", "L4", "L40", "L40S")
 # It has a process of its own, so that the launcher loads neither torch nor CUDA.
 _PROBE = """
 import json, os, sys, torch
-from torchtitan_ext.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul, select_device
+from torchtitan_ext.machine.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul, select_device
 from torchtitan_ext.kernels.twins import wanted_twins
 device, failed = select_device(sys.argv[1], 0), []
 if twins := wanted_twins("auto", device.type):
-    from torchtitan_ext.selfcheck.choice import Sizes, find_faults
+    from torchtitan_ext.training.selfcheck.choice import Sizes, find_faults
     failed = list(find_faults(twins, device, "bfloat16", Sizes()))
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()
 facts = device_name(device), capacity_bytes(device), has_float8_matmul(device), failed, has_bf16_units(device)

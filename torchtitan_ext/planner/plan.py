@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torchtitan_ext.config.sizes import format_size
-from torchtitan_ext.planner.extrapolation import rank_timeline
+from torchtitan_ext.machine.sizes import format_size
+from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.planner.extrapolation import as_built, rank_timeline
 from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.step_time import StepTime, estimate_step_time
 from torchtitan_ext.planner.timeline import Moment, Timeline, Usage, peak, total, weighted_sum
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
-
-_CHECKPOINT_BYTES = 12  # per trained parameter: the weight and both moments, in fp32
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Plan:
 
 
 def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
-    gpu, checkpoint = machine.gpu, work.config.checkpoint
+    work, gpu, checkpoint = as_built(tracer, work), machine.gpu, work.config.checkpoint
     pipeline_ranks = range(work.geometry.layout.pipeline)
     card = gpu or GPU(0, has_float8=False)
     timelines = [
@@ -104,7 +103,7 @@ def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
 
     notes = list(_notes(work, machine))
     saves = checkpoint.enable and not checkpoint.load_only
-    checkpoint_bytes = _CHECKPOINT_BYTES * work.trained_parameters if saves else 0
+    checkpoint_bytes = _checkpoint_bytes(work.inventory.spec) if saves else 0
     if saves and checkpoint.async_mode != "disabled":
         copy_bytes = checkpoint_bytes // machine.nodes
         if copy_bytes <= host.spare_bytes:  # it lasts into the next steps, so it adds to their peak
@@ -127,6 +126,12 @@ def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
     )
 
 
+def _checkpoint_bytes(spec: ModelSpec) -> int:
+    """In fp32: each weight, and both moments of one that is trained."""
+    saved = (each for name, each in spec.parameters.items() if spec.is_saved(name))
+    return sum(each.numel * (12 if each.is_trained else 4) for each in saved)
+
+
 def _host_moments(ranks: list[Timeline], process_bytes: int) -> dict[Moment, Usage]:
     """Pipeline stages share no moments, so those unlike the first rank's count with their peaks."""
     first = ranks[0]
@@ -141,7 +146,7 @@ def _host_peak_bytes(ranks: list[Timeline]) -> int:
 
 
 def _notes(work: Workload, machine: Machine) -> Iterator[str]:
-    config = work.config
+    config, strategy = work.config, work.strategy
     if machine.gpu is None:
         yield "With no GPU, everything is in host memory. To plan for GPUs, add --gpu NAME or --gpu-memory SIZE."
     if machine.gpu and machine.gpu.failed_twins and config.kernels.backend != "reference":
@@ -150,14 +155,14 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
         yield f"The kernels for {failed} fail on this GPU, and {outcome}. `torchtitan-ext doctor` says why."
     if machine.gpu and not machine.gpu.has_bf16 and work.compute_bytes == 2:
         yield "This GPU is older than SM 8.0: it emulates bf16, so it is slow, and it computes attention in fp32."
-    if config["compile.enable"]:
+    if strategy.compiles:
         yield "The model is planned as eager. Compiled, it usually needs less memory and time."
-    if config["model.converters"] and not config["quantize.linear.float8.emulate"]:
+    if strategy.low_precision_matmuls and not strategy.emulates_low_precision:
         if machine.gpu is None or not machine.gpu.has_float8:
             yield "This device has no float8, so the run is planned, as it would train, without it."
         elif machine.gpu.name is None:
             yield "The GPU is taken to have float8."
     if config.data.dataset == "sft" and config.data.packing:
         yield "Packed examples are planned at their longest: a whole sequence."
-    if machine.gpu and work.offload.enable and not work.offload.offloads_fast and work.offload.pin_memory:
+    if machine.gpu and strategy.offloads and not strategy.offloads_fast and strategy.pins_memory:
         yield "CUDA rounds each of the stock engine's pinned tensors up to a power of two, which is not counted."

@@ -4,12 +4,13 @@ import copy
 import logging
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
-from torchtitan_ext.config.sizes import format_size
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.planner.candidates import Candidate, Level, Values, candidates
+from torchtitan_ext.machine.sizes import format_size
+from torchtitan_ext.planner.candidates import Candidate, Level, Wishes, candidates
+from torchtitan_ext.planner.extrapolation import as_built
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.plan import Plan, make_plan
 from torchtitan_ext.planner.step_time import estimate_step_time, format_seconds
@@ -28,14 +29,14 @@ class Concession:
     """An option that changes the maths."""
 
     needs: frozenset[str]  # the words of --allow
-    values: Values
+    wishes: Wishes
     description: str
 
 
 CONCESSIONS = (
-    Concession(frozenset({"compact"}), {"optimizer.state": "compact", "offload.engine": "fast"}, "compact state"),
-    Concession(frozenset({"lora"}), {"lora.enable": True}, "LoRA"),
-    Concession(frozenset({"lora", "nf4"}), {"lora.enable": True, "lora.quantize_base": "nf4"}, "QLoRA"),
+    Concession(frozenset({"compact"}), {"state_format": "compact", "engine": "fast"}, "compact state"),
+    Concession(frozenset({"lora"}), {"trains_adapters": True}, "LoRA"),
+    Concession(frozenset({"lora", "nf4"}), {"trains_adapters": True, "frozen_format": "nf4"}, "QLoRA"),
 )
 
 
@@ -45,36 +46,38 @@ def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str
     Otherwise a `UserError`.
     """
     logger.info("Searching for settings that fit. Each one that is traced takes a few seconds.")
+    own = as_built(tracer, own)
     exact = _Search(tracer, own, machine)
     if plan := exact.fastest():
         return plan
     ways_out = []
-    for concession, work in _conceded(own):
+    for concession, work in _conceded(tracer, own):
         logger.info(f"Trying {concession.description}")
-        needs = concession.needs - ({"lora"} if own.lora.enable else set())
+        needs = concession.needs - ({"lora"} if own.strategy.trains_adapters else set())
         if needs <= set(allowed):
             if plan := _Search(tracer, work, machine).fastest():
                 return plan
         elif _Search(tracer, work, machine).any_fits():
             ways_out.append(f"--allow {','.join(sorted(needs))} ({concession.description}, which changes the maths)")
-    if not own.offload.disk_path:
+    if not own.strategy.state_folder:
         logger.info("Trying the optimizer state on a disk")
-        on_disk = own.with_settings({"offload.disk_path": ".", "offload.engine": "fast"})
+        on_disk = own.with_strategy(state_folder=".", engine="fast")
         if _Search(tracer, on_disk, machine).any_fits():
-            ways_out.insert(0, "--offload.disk_path FOLDER (the optimizer state on a disk; the same maths, but slower)")
+            flag = own.config.flags_for(state_folder="FOLDER")
+            ways_out.insert(0, f"{flag} (the optimizer state on a disk; the same maths, but slower)")
     logger.info("Finding what the machine lacks")
     lines = [f"Nothing fits {machine}. The nearest plan needs about {exact.nearest().shortfall}."]
     lines += ["It would fit with any of:", *(f"  {way}" for way in ways_out)] if ways_out else []
     raise UserError("\n".join(lines))
 
 
-def _conceded(own: Workload) -> Iterator[tuple[Concession, Workload]]:
+def _conceded(tracer: Tracer, own: Workload) -> Iterator[tuple[Concession, Workload]]:
     for concession in CONCESSIONS:
         try:
-            work = own.with_settings(concession.values)
+            work = as_built(tracer, own.with_strategy(**concession.wishes))
         except UserError:  # LoRA with tensor parallel, say
             continue
-        if (work.offload.state, work.lora) != (own.offload.state, own.lora):
+        if replace(work.strategy, engine=own.strategy.engine) != own.strategy:
             yield concession, work
 
 
@@ -103,7 +106,7 @@ class _Search:
         seconds, best, hopes = fastest.step_time.seconds / _WORTHWHILE, fastest, []
         for each in self._candidates:
             # Unless a block keeps only its input, the lower bound is too loose to go by without a trace.
-            guess = min(self._temporaries) if each.work.recompute.mode == "full" else None
+            guess = min(self._temporaries) if each.work.strategy.recompute == "full" else None
             if (temporaries := self._temporaries_of.get(id(each), guess)) is not None:
                 most = self._hoped_for(each, temporaries)
                 fewer = (_supposing_resident(most, layers) for layers in range(most.resident_layers, -1, -1))
@@ -111,7 +114,7 @@ class _Search:
                 hopes += [max(rooms, key=itemgetter(0))] if rooms else []
         for room, work in sorted(hopes, key=itemgetter(0), reverse=True)[:_MAX_TRIALS_FOR_ROOM]:
             if room > _room_in(best) + _WORTHWHILE_ROOM:
-                plan = self._plan(work.with_settings({"offload.resident_layers": work.resident_layers}))
+                plan = self._plan(work.with_strategy(resident_layers=work.resident_layers))
                 best = max(best, plan, key=_room_in)
         return best
 
@@ -125,7 +128,9 @@ class _Search:
         return min(on_host, (machine.device_budget_bytes - floor.device - temporaries_bytes) / machine.gpu.memory_bytes)
 
     def any_fits(self) -> bool:
-        without_tiles = [each for each in self._pending if not each.work.tile_tokens]  # several times quicker to trace
+        without_tiles = [
+            each for each in self._pending if not each.work.strategy.tile_tokens
+        ]  # several times quicker to trace
         if without_tiles and self._try(min(without_tiles, key=_frugality), fill=False).fits:
             return True
         while self._pending:
@@ -136,7 +141,7 @@ class _Search:
     def nearest(self) -> Plan:
         """Of the most frugal candidates, the one that lacks the fewest bytes."""
         ordered = sorted(self._candidates, key=_frugality, reverse=True)
-        kinds = {(bool(each.work.tile_tokens), each.work.parks_activations): each for each in ordered}
+        kinds = {(bool(each.work.strategy.tile_tokens), each.work.offloads_activations): each for each in ordered}
         plans: list[Plan] = []
         for (has_tiles, _), candidate in sorted(kinds.items()):
             if not (has_tiles and any(plan.device.spare_bytes >= 0 for plan in plans) and self._machine.gpu):
@@ -164,12 +169,12 @@ class _Search:
         """The most that the GPU holds, starting from a guess. Numbers that are near each other share their traces."""
         best, too_few, too_many = None, 0, work.model.n_layers + 1
         while too_few < layers < too_many:
-            plan = self._plan(work.with_settings({"offload.resident_layers": layers}))
+            plan = self._plan(work.with_strategy(resident_layers=layers))
             if plan.device.spare_bytes >= 0:
                 best, too_few = plan, layers
             else:
                 too_many = layers
-            layers = min(layers + math.floor(plan.device.spare_bytes / _layer_bytes(work)), too_many - 1)
+            layers = min(work.layers_within(work.resident_bytes(layers) + plan.device.spare_bytes), too_many - 1)
         return best
 
     def _hoped_for(self, candidate: Candidate, temporaries_bytes: int) -> Workload:
@@ -182,7 +187,7 @@ class _Search:
     def _room_for_layers(self, candidate: Candidate, spare_bytes: float) -> int:
         if candidate.level == Level.NOTHING or self._machine.gpu is None:
             return 0
-        return max(0, min(candidate.work.model.n_layers, int(spare_bytes // _layer_bytes(candidate.work))))
+        return candidate.work.layers_within(spare_bytes)
 
     def _seconds(self, work: Workload) -> float:
         return estimate_step_time(work, self._machine, self._speeds).seconds
@@ -211,13 +216,8 @@ def _is_doomed(candidate: Candidate, tried: Candidate, plan: Plan) -> bool:
 
 def _frugality(candidate: Candidate) -> tuple[float, ...]:
     work = candidate.work
-    return -candidate.level, work.activations.device, work.tile_tokens or 0, work.config.training.loss_chunk_tokens
-
-
-def _layer_bytes(work: Workload) -> float:
-    """What one more resident block adds to the GPU that has it."""
-    added = work.held_by(work.block, is_resident=True).device - work.held_by(work.block, is_resident=False).device
-    return added * work.geometry.layout.pipeline
+    tile_tokens, chunk_tokens = work.strategy.tile_tokens or 0, work.config.training.loss_chunk_tokens
+    return -candidate.level, work.activations.device, tile_tokens, chunk_tokens
 
 
 def _supposing_resident(work: Workload, layers: int) -> Workload:

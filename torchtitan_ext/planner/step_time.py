@@ -36,13 +36,12 @@ def format_seconds(seconds: float) -> str:
 
 
 def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> StepTime:
-    offload, layout = work.offload, work.geometry.layout
-    offloaded_blocks = work.model.n_layers - work.resident_layers
-    on_host = offload.enable * (work.block.trained * offloaded_blocks + work.ends.trained)
-    updated = on_host * work.share * machine.local_ranks * (1 if offload.offloads_fast else 2)  # stock takes 3 passes
+    strategy, layout = work.strategy, work.geometry.layout
+    updated = work.offloaded.trained * work.share * machine.local_ranks
+    updated *= 1 if strategy.offloads_fast else 2  # the stock engine takes three passes
     parts = {
         "compute": _flops(work, machine) / speeds.matmul_flops,
-        "bus": _bus_bytes(work, on_host) / speeds.bus_bytes_per_second if machine.gpu else 0,
+        "bus": _bus_bytes(work) / speeds.bus_bytes_per_second if machine.gpu else 0,
         "collectives": _collective_bytes(work) / speeds.bus_bytes_per_second,  # as without NVLink
         "host update": updated / speeds.host_update_parameters_per_second,
         "disk": 2 * work.state.disk * machine.local_ranks / speeds.disk_bytes_per_second,
@@ -51,7 +50,7 @@ def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> Step
     passes = max(overlapping) + _UNHIDDEN * (sum(overlapping) - max(overlapping))
     passes *= 1 + (layout.pipeline - 1) / work.geometry.pipeline_parts / (len(work.geometry.stages) / layout.pipeline)
     update = max(parts["host update"], parts["disk"])
-    overlaps = offload.offloads_fast and offload.overlap_update and machine.gpu is not None
+    overlaps = strategy.offloads_fast and strategy.overlaps_update and machine.gpu is not None
     hidden = min(update * (1 - _UNHIDDEN), passes / 4 / work.groups) if overlaps else 0  # behind the first forward
     return StepTime(passes + update - hidden, parts)
 
@@ -59,29 +58,29 @@ def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> Step
 def _flops(work: Workload, machine: Machine) -> float:
     model, layout, training = work.model, work.geometry.layout, work.config.training
     tokens = work.micro_batch_tokens / work.geometry.pipeline_parts
-    mlp_parameters = 3 * model.dim * model.ffn_dim
+    strategy, inventory = work.strategy, work.inventory
     twins = set(wanted_twins(work.config.kernels.backend, "cuda")) - machine.gpu.failed_twins if machine.gpu else set()
     padding: float = _IDLE_TOKENS
-    if work.lora.enable and work.lora.quantize_base == "nf4":
+    if inventory.has_nf4:
         padding += (_NF4_TOKENS_FUSED if "nf4" in twins else _NF4_TOKENS) / work.together
 
     def matmul(parameters: float, at_once: float | None) -> float:
         return 2 * parameters * (1 + padding / min(tokens, at_once or tokens))
 
-    mlp = matmul(mlp_parameters, work.tile_tokens)
-    linear = mlp + matmul(work.block_parameters - mlp_parameters, None)
-    if work.config["model.converters"] and machine.gpu and machine.gpu.has_float8:
+    mlp = matmul(inventory.mlp_numel / model.n_layers, strategy.tile_tokens)  # these are of the average block
+    linear = mlp + matmul((inventory.matrix_numel - inventory.mlp_numel) / model.n_layers, None)
+    if strategy.low_precision_matmuls and machine.gpu and machine.gpu.has_float8:
         linear /= _FLOAT8_SPEEDUP
     attention = 2 * model.n_heads * model.head_dim * training.seq_len
-    if work.parks_activations or work.recompute.mode != "none":
+    if work.offloads_activations or strategy.recompute != "none":
         # Nothing reads the result of a block's last matmul, which is a third of the MLP.
-        again = (linear + attention - mlp / 3) / (1 if work.parks_activations else work.recompute.every_nth)
-        again = mlp * 2 / 3 if work.recompute.per_op and not work.parks_activations else again
+        again = (linear + attention - mlp / 3) / (1 if work.offloads_activations else strategy.recompute_period)
+        again = mlp * 2 / 3 if strategy.recomputes_per_op and not work.offloads_activations else again
     else:
         again = 0
-    again += mlp if (work.tile_tokens or tokens) < tokens else 0
-    passes = 2 if work.lora.enable else 3
-    output = passes * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
+    again += mlp if (strategy.tile_tokens or tokens) < tokens else 0
+    passes = 2 + inventory.trained_matrix_numel / max(1, inventory.matrix_numel)  # a frozen weight needs no gradient
+    output = (2 + inventory.spec.head.is_trained) * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
     per_token = model.n_layers * (passes * linear + 3.5 * attention + again) + output
     slowdown = _BETWEEN_MATMULS_FUSED if twins >= {"swiglu", "rope", "norm", "loss"} else _BETWEEN_MATMULS
     slowdown *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu and machine.gpu.has_bf16 else 1
@@ -98,20 +97,18 @@ def _hidden_bytes(work: Workload) -> float:
     return _rank_tokens(work) * work.model.dim * work.compute_bytes * blocks
 
 
-def _bus_bytes(work: Workload, trained_on_host: int) -> float:
-    offload, backwards = work.offload, work.backwards
-    frozen = work.block.frozen_bytes * (work.model.n_layers - work.resident_layers) + work.ends.frozen_bytes
-    updated = trained_on_host * work.offloaded_weight_bytes
-    weights = 2 * backwards * (updated + frozen * offload.enable) if offload.weights else updated
-    gradients = trained_on_host * (work.offloaded_weight_bytes if backwards == 1 else 4 * (2 * backwards - 1))
-    parked = _hidden_bytes(work) / work.geometry.layout.tensor * (2 if work.together == 1 else 4)
-    return (weights + gradients) * work.share + parked * work.parks_activations
+def _bus_bytes(work: Workload) -> float:
+    on_host, backwards = work.offloaded, work.backwards
+    updated = on_host.trained * work.offloaded_weight_bytes
+    weights = 2 * backwards * (updated + on_host.frozen_bytes) if work.strategy.offloads_weights else updated
+    gradients = on_host.trained * (work.offloaded_weight_bytes if backwards == 1 else 4 * (2 * backwards - 1))
+    activations = _hidden_bytes(work) / work.geometry.layout.tensor * (2 if work.together == 1 else 4)
+    return (weights + gradients) * work.share + activations * work.offloads_activations
 
 
 def _collective_bytes(work: Workload) -> float:
     layout = work.geometry.layout
-    frozen = work.block.frozen_bytes * work.model.n_layers + work.ends.frozen_bytes
-    gathered = 2 * (work.trained_parameters * work.compute_bytes + frozen)
+    gathered = 2 * (work.trained_parameters * work.compute_bytes + work.inventory.whole.frozen_bytes)
     gradients = 4 * work.trained_parameters
     per_backward = (gathered + gradients) * (layout.shard - 1) + 2 * gradients * (1 - 1 / layout.replicate)
     return per_backward * work.share * work.backwards + 8 * _hidden_bytes(work) * (1 - 1 / layout.tensor)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from torchtitan_ext.geometry import Geometry
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.parallel.geometry import Geometry
 
 Kind = Literal["weights", "gradients", "optimizer state", "activations", "temporaries", "token ids", "processes"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -19,7 +19,7 @@ class Job:
 
     settings: str  # the flat config, as JSON
     model: ModelArgs
-    geometry: Geometry
+    geometry: Geometry  # whose stages may list only some of the blocks
     rank: int
     on_gpu: bool
     has_float8: bool

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Hashable
 from multiprocessing import Pipe
-from typing import Self
+from typing import Any, Self
 
+from torchtitan_ext.planner.inventory import Inventory
 from torchtitan_ext.planner.timeline import Job, Timeline
 
 # The trace brings its own device, and must not touch a real one.
@@ -19,7 +21,7 @@ class Tracer:
     def __init__(self, niceness: int = 0) -> None:
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115 - it lives until `close`
-        self._known: dict[str, Timeline] = {}
+        self._known: dict[Hashable, Any] = {}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "torchtitan_ext.planner.tracing", str(theirs.fileno()), str(niceness)],
@@ -30,10 +32,18 @@ class Tracer:
                 pass_fds=[theirs.fileno()],
             )
 
-    def trace(self, job: Job) -> Timeline:
-        if (key := repr(job)) not in self._known:
+    def trace(self, job: Job, likeness: Hashable = None) -> Timeline:
+        """Jobs with the same `likeness` share one trace."""
+        return self._ask("trace", job, likeness)
+
+    def take_inventory(self, job: Job) -> Inventory:
+        """Of the model as the extensions rewrite it."""
+        return self._ask("take_inventory", job, None)
+
+    def _ask(self, question: str, job: Job, likeness: Hashable) -> Any:
+        if (key := (question, likeness or repr(job))) not in self._known:
             try:
-                self._connection.send(job)
+                self._connection.send((question, job))
                 answer = self._connection.recv()
             except (EOFError, OSError):
                 status = self._process.wait()

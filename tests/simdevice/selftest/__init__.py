@@ -1,4 +1,4 @@
-"""Cases that test the device. All of a module's run in one launch, for tests/test_simdevice.py to report."""
+"""Cases that test the device. All of a module's run in one launch, for test_simdevice.py to report."""
 
 import importlib
 import os

@@ -13,19 +13,13 @@ if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
     from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 
-FLAVOR_NAMES = {
-    "llama3": ("debugmodel", "1B", "3B", "8B", "70B", "405B", "3.0-8B", "3.0-70B"),
-    "llama2": ("debugmodel", "7B", "13B", "70B"),
-    "codellama": ("debugmodel", "34B"),
-}
-_LONG_NAMES = {"3.2-1B": "1B", "3.2-3B": "3B", "3.1-8B": "8B", "3.1-70B": "70B", "3.1-405B": "405B"}
 _SIZE_FIELDS = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "vocab_size", "tie_embeddings")
 
 
 class ModelOptions(Options):
     """The model."""
 
-    name: str = option("model.name", "llama3", "Family of the flavor: `llama3`, `llama2` or `codellama`.")
+    name: str = option("model.name", "llama3", "The series that `model.flavor` is a size of.")
     flavor: str = option("model.flavor", "debugmodel", "Size of the model, such as `1B`, `8B` or `70B`.")
     pretrained: str | None = option(
         "model.pretrained", None, "Hugging Face folder or hub id: architecture, tokenizer and starting weights."
@@ -53,17 +47,8 @@ class ModelOptions(Options):
         "model.tie_embeddings", None, "Whether input and output share a matrix, in place of the flavor's choice."
     )
     rope_scaling_factor: float | None = option(
-        "model.rope_scaling_factor", None, "Llama 3.1's stretch of RoPE, in place of the flavor's; 1 for none.", ge=1
+        "model.rope_scaling_factor", None, "The stretch of RoPE, in place of the flavor's; 1 for none.", ge=1
     )
-
-    @property
-    def family(self) -> str:
-        return "llama3" if self.name == "llama" else self.name
-
-    @property
-    def size(self) -> str:
-        """The flavor, by its name in `FLAVOR_NAMES`."""
-        return _LONG_NAMES.get(self.flavor, self.flavor) if self.family == "llama3" else self.flavor
 
     @property
     def size_overrides(self) -> dict[str, Any]:
@@ -75,27 +60,11 @@ class ModelOptions(Options):
             return self.pretrained or None
         return checkpoint.initial_load_path or self.hf_assets_path or None
 
-    def unknown_flavor(self) -> Refusal | None:
-        if self.family not in FLAVOR_NAMES:
-            return Refusal("model.name", f"{self.name!r} is not supported. Choose from {', '.join(FLAVOR_NAMES)}.")
-        names = FLAVOR_NAMES[self.family]
-        if self.size in names:
-            return None
-        if (plain := self.flavor.partition("_")[0]) in names:
-            fix = f"Use --model.flavor {plain}, whose attention does not stop at the ends of text documents."
-        elif family := next((family for family, sizes in FLAVOR_NAMES.items() if self.flavor in sizes), None):
-            fix = f"Add --model.name {family}, or choose from {', '.join(names)}."
-        else:
-            fix = f"Choose from {', '.join(names)}, or set model.pretrained."
-        return Refusal("model.flavor", f"{self.family} has no flavor {self.flavor!r}. {fix}")
-
     def refusals(self, checkpoint: CheckpointOptions) -> Iterator[Refusal]:
         location = self.weights_location(checkpoint)
         if location is None:
             if checkpoint.initial_load_in_hf:
                 yield Refusal("checkpoint.initial_load_in_hf", "Nothing says which weights. Set model.pretrained.")
-            if (refusal := self.unknown_flavor()) is not None:
-                yield refusal
             return
         for field in (*self.size_overrides, *(["rope_scaling_factor"] if self.rope_scaling_factor else [])):
             yield Refusal(f"model.{field}", f"The weights in {location} fix the model's sizes. Remove this key.")

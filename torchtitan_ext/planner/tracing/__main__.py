@@ -1,4 +1,4 @@
-"""Answers each job that arrives on the connection with its timeline, until the planner closes it or dies."""
+"""Answers each job that arrives with its timeline or its inventory, until the planner closes it or dies."""
 
 import logging
 import os
@@ -7,20 +7,20 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from torchtitan_ext.collector import lasting_imports
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.collector import lasting_imports
 
 
 def serve(connection: Connection) -> None:
     with lasting_imports():
-        from torchtitan_ext.planner.tracing.rehearsal import Rehearsal
+        from torchtitan_ext.planner.tracing.dry_run import DryRun
 
     logging.disable()
-    rehearsal = Rehearsal()
+    dry_run = DryRun()
     while True:
-        job = connection.recv()
+        question, job = connection.recv()
         try:
-            connection.send(rehearsal.trace(job))
+            connection.send(getattr(dry_run, question)(job))
         except UserError as error:
             connection.send(error)
         except Exception:

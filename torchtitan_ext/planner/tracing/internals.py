@@ -1,18 +1,18 @@
 """A device and tensors that hold no data: the planner's only use of torch's private API.
 
-`FakeTensorMode` does the same job several times slower, and turns off DTensor's caches. tests/test_plan_tracing.py
+`FakeTensorMode` does the same job several times slower, and turns off DTensor's caches. A test
 fails by name when torch moves something that is used here.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # gives the collectives their meta kernels
@@ -29,6 +29,7 @@ DEVICE_TYPE = "traced"
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _MAX_REAL_NUMEL = 1 << 16
 aten = torch.ops.aten
+_PINNING = (aten.is_pinned.default, aten._pin_memory.default)
 
 
 class _Event:
@@ -96,6 +97,7 @@ class Storage:
 
     def __init__(self, ledger: Ledger, allocation: Allocation) -> None:
         self._ledger, self.allocation = ledger, allocation
+        self.tensor_count = 0  # that are alive
         weakref.finalize(self, ledger.free, allocation).atexit = False
 
     def size(self) -> int:
@@ -107,6 +109,19 @@ class Storage:
 
     def data_ptr(self) -> int:
         return id(self)
+
+
+class _Use:
+    """Each tensor holds one, and so counts among its storage's for exactly as long as it lives."""
+
+    __slots__ = ("_storage",)
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        storage.tensor_count += 1
+
+    def __del__(self) -> None:
+        self._storage.tensor_count -= 1
 
 
 class _Form(NamedTuple):
@@ -123,16 +138,17 @@ class _Form(NamedTuple):
         return cls(*layout, tensor.dtype, device, tensor.untyped_storage().nbytes())
 
 
-class Hollow(Tensor):
+class TracedTensor(Tensor):
     """A tensor on the host or the device, of which only the form and the lifetime are real."""
 
     form: _Form
     shared: Storage
+    _use: _Use
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, form: _Form, shared: Storage) -> Hollow:
+    def __new__(cls, form: _Form, shared: Storage) -> TracedTensor:
         self = Tensor._make_wrapper_subclass(cls, *form[:3], dtype=form.dtype, device=form.device)
-        self.form, self.shared = form, shared
+        self.form, self.shared, self._use = form, shared, _Use(shared)
         return self
 
     @classmethod
@@ -142,8 +158,12 @@ class Hollow(Tensor):
     def untyped_storage(self) -> Any:
         return self.shared
 
+    def tolist(self) -> Any:
+        """Whatever is read from the device is 1, here and in `item`."""
+        return np.ones(self.form.shape, dtype=float if self.is_floating_point() else int).tolist()
+
     def __repr__(self, **kwargs: object) -> str:  # type: ignore[override]
-        return f"Hollow({self.form})"
+        return f"TracedTensor({self.form})"
 
 
 class _Result(NamedTuple):
@@ -155,7 +175,7 @@ class _Result(NamedTuple):
 
 
 class Tracing(TorchDispatchMode):
-    """Inside it, new tensors are hollow and enter `ledger`. Each distinct call runs its meta kernel once.
+    """Inside it, new tensors have no data, and enter `ledger`. Each distinct call runs its meta kernel once.
 
     `opened` gives the Python bodies of operators whose inner tensors are to be counted too.
     """
@@ -175,7 +195,7 @@ class Tracing(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return func(*args, **kwargs)  # DTensor is working out a shape
-        if any(kind is not Hollow for kind in types):
+        if any(kind is not TracedTensor for kind in types):
             return NotImplemented  # DTensor and float8's tensors first come down to plain ones
         tensors: list[Tensor] = []
         key = (func, _describe(args, tensors), _describe(tuple(kwargs.items()), tensors))
@@ -192,7 +212,7 @@ class Tracing(TorchDispatchMode):
             is_wait = func._opname == "wait_tensor"  # their meta kernels would make copies
             return args[0] if is_wait else AsyncCollectiveTensor(args[0])
         if func is aten.is_pinned.default:
-            return isinstance(args[0], Hollow) and args[0].shared.allocation.is_pinned
+            return isinstance(args[0], TracedTensor) and args[0].shared.allocation.is_pinned
         if (results := self._results.get(key, ...)) is ...:
             results = _run_on_meta(func, args, kwargs, tensors)
             if func.namespace != "c10d":  # each returns a handle of its own
@@ -205,15 +225,17 @@ class Tracing(TorchDispatchMode):
                 allocation.is_from_backward = _is_in_backward()
                 if result.form.dtype == torch.int64 and func is aten._to_copy.default:
                     allocation.label = "token ids"
-                return Hollow(result.form, Storage(self.ledger, allocation))
+                return TracedTensor(result.form, Storage(self.ledger, allocation))
             source: Any = tensors[result.source]
-            return source if result.is_source else Hollow(result.form, source.shared)
+            return source if result.is_source else TracedTensor(result.form, source.shared)
 
         return _map(realise, results, _Result)
 
 
 def _stays_real(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
     """The model's meta tensors do, and small ranges on the host, whose values a mesh or a schedule reads."""
+    if func in _PINNING or (func is aten._local_scalar_dense.default and tensors[0].is_meta):
+        return False
     device = kwargs.get("device") or (tensors[0].device if tensors else _CPU)
     if device.type != "cpu" or tensors:
         return device.type != DEVICE_TYPE and (device == _META or not any(tensor.is_meta for tensor in tensors))
@@ -228,16 +250,16 @@ def _is_in_backward() -> bool:
 
 def _autograd_would_add_in_place(total: Any, gradient: Any) -> bool:
     """It sums gradients into the first if nothing else holds that, but never does so for a subclass."""
-    if not (_is_in_backward() and {type(total), type(gradient)} == {Hollow} and total.shape == gradient.shape):
+    if not (_is_in_backward() and {type(total), type(gradient)} == {TracedTensor} and total.shape == gradient.shape):
         return False
-    has_no_views = sys.getrefcount(total.shared) == 2  # the tensor's reference, and this call's
+    has_no_views = total.shared.tensor_count == 1
     return has_no_views and total.dtype == gradient.dtype and total._use_count() <= gradient._use_count()
 
 
 def _describe(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors.append(value)
-        return value.form if isinstance(value, Hollow) else _Form.of(value, value.device)
+        return value.form if isinstance(value, TracedTensor) else _Form.of(value, value.device)
     if isinstance(value, list | tuple):
         return tuple([_describe(item, tensors) for item in value])
     return None if isinstance(value, torch.ScriptObject) else (type(value), value)
@@ -253,7 +275,7 @@ def _run_on_meta(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Ten
     inputs: list[Tensor] = []
 
     def to_meta(tensor: Tensor) -> Tensor:
-        form = tensor.form if isinstance(tensor, Hollow) else _Form.of(tensor, tensor.device)
+        form = tensor.form if isinstance(tensor, TracedTensor) else _Form.of(tensor, tensor.device)
         whole = torch.empty(form.storage_bytes // form.dtype.itemsize, dtype=form.dtype, device=_META)
         inputs.append(whole.as_strided(*form[:3]))
         return inputs[-1]
@@ -280,7 +302,7 @@ def _run_on_meta(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Ten
 def allocation_of(tensor: Tensor) -> Allocation:
     """That of the plain tensor inside any wrappers."""
     inner: Any = tensor
-    while not isinstance(inner, Hollow):
+    while not isinstance(inner, TracedTensor):
         inner = getattr(inner, inner.__tensor_flatten__()[0][0])
     return inner.shared.allocation
 

@@ -20,7 +20,7 @@ class Allocation:
     def kind(self) -> Kind:
         if self.label is not None:
             return self.label
-        if self.died is None:  # the host's buffers for parking, and scalars
+        if self.died is None:  # the host's buffers for offloaded activations, and scalars
             return "temporaries" if self.on_device else "activations"
         if self.is_from_backward:
             return "temporaries" if self.died == self.born else "gradients"

@@ -1,0 +1,61 @@
+"""An export has all that its source had, and says what training changed."""
+
+import json
+
+import pytest
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from tests.support.adapters import SIZES, chats
+from tests.support.hf_models import BOS, EOS, save_llama
+from tests.support.ranks import on_ranks
+from tests.support.runs import LORA, run
+from torchtitan_ext.cli import main
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def _train_each(folder, runs):
+    for name, values in runs.items():
+        run(folder / name, values, stop_after=1)
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    base = save_llama(folder / "base", pad_token_id=2, max_position_embeddings=16)
+    (base / "tokenizer.model").write_bytes(b"\n for llama.cpp")
+    edit(base / "tokenizer.json", post_processor=None)
+    edit(base / "tokenizer_config.json", model_max_length=4000, padding_side="left")
+    edit(base / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9, pad_token_id=2)
+    values = SIZES | {"model.pretrained": str(base), "training.seq_len": 96}
+    runs = {"text": values, "chats": values | chats(folder), "adapter": values | LORA}
+    on_ranks(1, _train_each, folder, runs)
+    for name in runs:
+        assert main(["export", str(folder / name), "--output", str(folder / "exports" / name)]) == 0
+    return folder / "exports"
+
+
+@pytest.mark.parametrize("name", ["text", "chats", "adapter"])
+def test_the_sources_files_and_settings_are_kept(exports, name):
+    tokenizer, generation = (
+        AutoTokenizer.from_pretrained(exports / name),
+        GenerationConfig.from_pretrained(exports / name),
+    )
+    assert (exports / name / "tokenizer.model").read_bytes() == b"\n for llama.cpp"
+    assert (tokenizer.model_max_length, tokenizer.padding_side) == (4000, "left")
+    assert (generation.temperature, generation.top_p, generation.pad_token_id) == (0.6, 0.9, 2)
+    assert (exports / name / "config.json").exists() == (name != "adapter")
+
+
+def test_the_context_is_as_long_as_what_was_trained(exports):
+    config = AutoConfig.from_pretrained(exports / "text")
+    assert (config.max_position_embeddings, config.pad_token_id, config.initializer_range) == (96, 2, 0.1)
+
+
+def test_a_text_begins_as_those_that_were_trained_did(exports):
+    text, tuned = (AutoTokenizer.from_pretrained(exports / name) for name in ("text", "chats"))
+    assert text.decode(text("a").input_ids) == f"{BOS}a"
+    assert tuned.decode(tuned("a").input_ids) == "a", "a chat's template says for itself"
+    assert text.eos_token == EOS

@@ -1,0 +1,169 @@
+"""The `fit` command: what it writes, and that it trains."""
+
+import contextlib
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.planning import machine, random_job, workload
+from tests.support.ranks import on_ranks
+from tests.support.training import tiny_trainer
+from torchtitan_ext.cli import main
+from torchtitan_ext.config.load import load_config, with_values
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.machine.sizes import GIB, parse_size
+from torchtitan_ext.planner.changes import changes_between, rewritten_toml
+from torchtitan_ext.planner.known_models import model_to_plan
+from torchtitan_ext.planner.plan import make_plan
+from torchtitan_ext.planner.search import fit
+from torchtitan_ext.planner.workload import Workload
+
+# As torchtitan's files were written in 2024.
+OLD_STYLE = """# Mine.
+[model]
+flavor = "8B"  # the small one
+
+[training]
+batch_size = 2 # per GPU
+seq_len = 256
+tensor_parallel_degree = 2
+
+[activation_checkpoint]
+mode = 'selective'  # ['none', 'selective', 'full']
+selective_ac_option = 'op'
+"""
+TWO_48 = ("--gpus", 2, "--gpu-memory", "48GiB", "--host-memory", "96GiB")
+
+
+@pytest.fixture
+def command(tracer, monkeypatch, capsys):
+    for name in ("plan", "fit"):
+        monkeypatch.setattr(f"torchtitan_ext.cli.{name}.Tracer", lambda: contextlib.nullcontext(tracer))
+    return lambda *words: (main(list(map(str, words))), *capsys.readouterr())
+
+
+def _train_within(values, capacity_bytes):
+    from tests import simdevice
+
+    simdevice.set_capacity(capacity_bytes)
+    with tiny_trainer(values) as trainer:
+        return [trainer.step().loss for _ in range(2)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_what_fits_a_capacity_trains_within_it(seed, tracer):
+    draw = random.Random(seed)
+    ranks, values = draw.choice([1, 1, 2]), random_job(100 + seed) | {"model.n_layers": draw.randint(3, 6)}
+    own = workload(values, ranks)
+    capacity_bytes = int(make_plan(tracer, own, machine(ranks)).device.peak_bytes * draw.uniform(0.55, 0.98))
+    fitted = fit(tracer, own, machine(ranks, capacity_bytes)).work
+    assert fitted.geometry.global_batch_size == own.geometry.global_batch_size
+
+    changes = {change.key: change.new for change in changes_between(own.config, fitted.config) if change.reason}
+    print(f"{capacity_bytes:,} B: {changes}")
+    losses = on_ranks(ranks, _train_within, values | changes, capacity_bytes, device="sim")[0]
+    assert losses == pytest.approx(on_ranks(ranks, _train_within, values, None, device="sim")[0], rel=3e-3)
+
+
+def test_an_8b_job_is_made_to_fit_two_cards_with_its_comments_kept(command, tmp_path):
+    mine, fitted = tmp_path / "mine.toml", tmp_path / "fitted.toml"
+    mine.write_text(OLD_STYLE)
+    assert not json.loads(command("plan", mine, *TWO_48, "--json")[1])["fits"]
+    status, out, _ = command("fit", mine, *TWO_48, "--training.steps", 7, "--output", fitted)
+    assert status == 0 and "training.enable_cpu_offload: false -> true (the training state moves" in out
+    assert json.loads(command("plan", fitted, *TWO_48, "--json")[1])["fits"]
+    assert re.findall("#.*", fitted.read_text()) == re.findall("#.*", OLD_STYLE)
+    config = load_config(fitted, [], BUILT_IN)
+    assert (config.training.steps, config["optimizer.state"], config["lora.enable"]) == (7, "exact", False)
+
+
+def test_with_room_to_spare_nothing_is_offloaded_or_recomputed(tracer):
+    frugal = {"training.enable_cpu_offload": True, "activation_checkpoint.mode": "full", "training.local_batch_size": 1}
+    fitted = fit(tracer, workload(frugal), machine()).work
+    assert (fitted.strategy.offloads, fitted.strategy.recompute, fitted.geometry.micro_batches) == (False, "none", 1)
+    assert fit(tracer, fitted, machine()).work is fitted
+
+
+def test_the_maths_changes_only_when_allowed(command, tmp_path):
+    words = ("fit", "llama3_8b", "--training.seq_len", 8, "--training.local_batch_size", 1, "--gpu-memory", "12GiB")
+    output = tmp_path / "fitted.toml"
+    status, _, err = command(*words, "--host-memory", "64GiB", "--output", output)
+    assert status == 1 and not output.exists()
+    assert "more of host memory" in err and "--allow compact" in err and "--offload.disk_path" in err
+    assert "Trying compact state" in err and "on each GPU" in err.partition("Error")[0], "it shows its progress"
+    assert "LoRA usually takes" in command(*words, "--host-memory", "64GiB", "--allow", "lora")[2]
+    _, out, err = command(*words, "--host-memory", "64GiB", "--allow", "lora,compact", "--json")
+    assert "optimizer.lr" not in err
+    changed = {change["key"] for change in json.loads(out)["changes"]}
+    assert "optimizer.state" in changed and "lora.enable" not in changed
+    assert "does not know qlora" in command(*words, "--allow", "qlora")[2]
+
+
+def test_the_memory_that_is_said_to_lack_is_enough(tracer):
+    own = workload({"training.global_batch_size": 1, "training.local_batch_size": 1, "model.n_layers": 2})
+    with pytest.raises(UserError, match="Nothing fits") as refusal:
+        fit(tracer, own, machine(gpu_bytes=2**16, host_bytes=GIB))
+    lack = parse_size(re.search(r"about (.*) more on each GPU\.", str(refusal.value))[1])
+    assert fit(tracer, own, machine(gpu_bytes=2**16 + lack + 100, host_bytes=GIB)).fits
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        OLD_STYLE,
+        "training.local_batch_size = 2 # dotted\nactivation_checkpoint = { mode = 'none' }\n",
+        "[training]\nlocal-batch-size = 2\n[float8]\nenable_float8_linear = true\n[offload]",
+        '{"training.local_batch_size": 2, "optimizer.lr": 0.5, "training.epochs": null}',
+        "",
+    ],
+    ids=["2024", "dotted and inline", "hyphens", "JSON", "empty"],
+)
+def test_a_rewritten_file_loads_as_the_config_that_it_was_made_from(text, tmp_path: Path):
+    (tmp_path / "in.toml").write_text(text)
+    values = {"training.local_batch_size": 1, "activation_checkpoint.mode": "full", "offload.activations": True}
+    config = with_values(load_config(tmp_path / "in.toml", ["--quantize.linear.float8.emulate"], BUILT_IN), values)
+    (tmp_path / "out.toml").write_text(rewritten := rewritten_toml(config))
+    assert load_config(tmp_path / "out.toml", [], BUILT_IN).flat() == config.flat()
+    if text is OLD_STYLE:
+        replaced = [line for line in text.splitlines() if line not in rewritten.splitlines()]
+        assert [line.split()[0] for line in replaced] == ["batch_size", "mode"]
+        assert "batch_size = 1 # per GPU" in rewritten
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags"),
+    [
+        ("training.epochs = 3", "--training.steps 5"),
+        ("training.steps = 5", "--training.epochs 3"),
+        ("lr_scheduler.warmup_ratio = 0.1", "--lr_scheduler.warmup_steps 2"),
+        ("training.global_batch_size = 8", "--training.gradient_accumulation_steps 2"),
+        ("training.global_batch_size = 8\ntraining.gradient_accumulation_steps = 8", ""),
+    ],
+)
+def test_the_file_that_is_written_is_the_run_that_was_planned(tracer, tmp_path, lines, flags):
+    (tmp_path / "in.toml").write_text(
+        f"model.n_layers = 1\ntraining.local_batch_size = 1\ntraining.seq_len = 8\n{lines}"
+    )
+    config = load_config(tmp_path / "in.toml", flags.split(), BUILT_IN)
+    own = Workload(config, model_to_plan(config), 1)
+    planned = fit(tracer, own, machine()).work
+    (tmp_path / "out.toml").write_text(rewritten_toml(planned.config))
+    assert load_config(tmp_path / "out.toml", [], BUILT_IN).flat() == planned.config.flat()
+    assert planned.geometry.global_batch_size == own.geometry.global_batch_size
+    assert all(change.reason for change in changes_between(config, planned.config))
+
+
+def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command):
+    words = ("llama3_8b", "--gpu", "4090", "--host-memory", "64GB", "--optimizer.state=compact", "--json")
+    fitted = json.loads(command("fit", *words)[1])
+    changes = {change["key"]: change["new"] for change in fitted["changes"]}
+    changes["offload.resident_layers"] += 1
+    fuller = json.loads(command("plan", *words, *(f"--{key}={value}" for key, value in changes.items()))[1])
+    assert fuller["fits"] and 0.98 < fuller["estimated_step_seconds"] / fitted["estimated_step_seconds"] < 1
+
+    roomy = json.loads(command("fit", *words, "--headroom", "4GiB")[1])
+    assert roomy["device_capacity_bytes"] - roomy["device_peak_bytes"] > 4 * GIB + fitted["device_allowance_bytes"]

@@ -1,0 +1,166 @@
+"""The `plan` command, and the scenarios that are shipped."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+
+from benchmarks.host_peak import compare
+from tests import simdevice
+from tests.support import REPOSITORY
+from tests.support.planning import machine, workload
+from tests.support.training import OFFLOAD
+from torchtitan_ext.cli import main
+from torchtitan_ext.config.load import config_from_values
+from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.machine.sizes import GIB
+from torchtitan_ext.models.llama.flavors import FLAVORS
+from torchtitan_ext.planner.known_models import model_to_plan
+from torchtitan_ext.planner.machine import GPU, Machine, describe_machine
+from torchtitan_ext.planner.plan import make_plan
+from torchtitan_ext.planner.rates import Rates, load_rates, rates_path, save_rates
+from torchtitan_ext.planner.step_time import estimate_step_time
+from torchtitan_ext.planner.timeline import peak
+
+SCENARIOS = {  # GPUs, GiB of each, GiB of the host
+    "llama3_8b_2x48gb": (2, 48, 96),
+    "llama3_8b_1x24gb": (1, 24, 64),
+    "llama3_8b_128k_1x24gb": (1, 24, 128),
+    "llama2_7b_alpaca_1x80gb": (1, 80, 64),
+    "llama3_70b_qlora_1x24gb": (1, 24, 64),
+    "llama3_70b_qlora_2x40gb": (2, 40, 32),
+    "llama3_70b_lora_2x24gb": (2, 24, 192),
+    "llama3_70b_4x24gb": (4, 24, 640),
+    "llama2_70b_lora_8x80gb": (8, 80, 64),
+    "codellama_34b_lora_8x24gb": (8, 22, 192),
+}
+
+
+@pytest.fixture
+def plan(tracer, monkeypatch, capsys):
+    """Runs the command with no way to the hub, and gives its status and what it printed."""
+    monkeypatch.setattr("torchtitan_ext.cli.plan.Tracer", lambda: contextlib.nullcontext(tracer))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **kwargs: pytest.fail("a download"))
+    return lambda *words: (main(["plan", *map(str, words)]), *capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_each_scenario_fits_its_machine_as_the_page_says(name, plan):
+    gpus, gpu_gib, host_gib = SCENARIOS[name]
+    status, out, err = plan(
+        name, "--gpus", gpus, f"--gpu-memory={gpu_gib}GiB", f"--host-memory={host_gib}GiB", "--json"
+    )
+    answer = json.loads(out)
+    assert (status, err, answer["fits"]) == (0, "", True)
+    assert answer["device_peak_bytes"] + answer["device_allowance_bytes"] <= gpu_gib * GIB
+    page = (REPOSITORY / "README.md").read_text()
+    row = next(line for line in page.splitlines() if line.startswith(f"| `{name}.toml`"))
+    stated = [float(cell.split()[0]) * GIB for cell in row.split("|")[-3:-1]]
+    assert stated == pytest.approx([answer["device_peak_bytes"], answer["host_peak_bytes"]], rel=0.03), row
+
+
+def test_a_job_that_does_not_fit_is_shown_with_what_it_lacks(plan):
+    status, out, _ = plan("llama3_8b", "--gpu", "4090", "--host-memory", "64GiB", "--training.seq_len", 512)
+    assert status == 0
+    for words in ("RTX 4090", "optimizer state    74.8 GiB", "allowance", "estimate", "more on each GPU"):
+        assert words in out
+    assert "torchtitan-ext fit llama3_8b.toml --training.seq_len=512 --gpu 4090 --host-memory 64GiB --output" in out
+
+
+def test_without_a_gpu_everything_is_on_the_host(plan):
+    answer = json.loads(plan("llama3_8b", "--job.device", "cpu", "--host-memory", "64GiB", "--json")[1])
+    assert (answer["fits"], answer["device_peak_bytes"]) == (False, 0)
+    assert answer["host_peak_bytes"] > 16 * 8_030_261_248
+
+
+def test_the_picture_is_written_or_its_library_asked_for(plan, tmp_path, monkeypatch):
+    words = ("--gpu", "H100", "--plot", tmp_path / "step.svg")
+    assert plan(*words)[0] == 0
+    assert "optimizer state" in (tmp_path / "step.svg").read_text()
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    status, _, err = plan(*words)
+    assert status == 1 and "pip install matplotlib" in err
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("--gpu RTX4091", "Did you mean RTX 4090?"),
+        ("--gpu-memory 24", "such as 24GiB"),
+        ("--gpu-memory lots", "--gpu-memory: 'lots' is not a size"),
+        ("--gpus 0", "--gpus is '0'"),
+        ("--gpu H100 --gpus 3 --parallelism.tensor_parallel_degree 2", "Run with --gpus 2"),
+        ("--gpu H100 --plot step.nonsense", "cannot write step.nonsense"),
+    ],
+)
+def test_a_mistake_gets_one_message(plan, words, message):
+    status, out, err = plan(*words.split())
+    assert (status, out) == (1, "") and message in err
+
+
+def test_the_parts_are_those_of_the_state(tracer, tmp_path):
+    work = workload(
+        OFFLOAD | {"model.n_layers": 30, "training.local_batch_size": 24, "offload.disk_path": str(tmp_path)}
+    )
+    predicted, parameters = make_plan(tracer, work, machine()), work.model.parameter_count
+    usage = peak(predicted.host.moments)[1]
+    assert (usage["weights"], usage["gradients"], usage["optimizer state"]) == (2 * parameters, 2 * parameters, 0)
+    assert predicted.disk_bytes == 10 * parameters
+    assert predicted.pinned_bytes == pytest.approx(4 * parameters, rel=0.01)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_async_save_counts_only_if_there_is_room_for_it(tracer):
+    work = workload({"checkpoint.enable": True, "checkpoint.async_mode": "async"})
+    roomy = make_plan(tracer, work, machine())
+    blocking = make_plan(tracer, work.with_settings({"checkpoint.async_mode": "disabled"}), machine())
+    assert roomy.host.peak_bytes - blocking.host.peak_bytes == 12 * work.model.parameter_count
+    tight = make_plan(tracer, work, machine(host_bytes=1).enlarged_for(0, blocking.host.peak_bytes))
+    assert tight.fits and "saves will block" in tight.notes[0]
+
+
+def test_the_host_peak_of_a_real_run_is_predicted():
+    predicted, measured = compare("cpu-small")
+    assert measured > GIB and predicted == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "hub_id, family, size",
+    [
+        ("meta-llama/Meta-Llama-3-8B-Instruct", "llama3", "3.0-8B"),
+        ("unsloth/Llama-3.2-3B", "llama3", "3B"),
+        ("meta-llama/Llama-3.3-70B-Instruct", "llama3", "70B"),
+        ("meta-llama/Llama-2-13b-chat-hf", "llama2", "13B"),
+        ("someone/Llama-3.1-8B-pruned", None, None),
+        ("meta-llama/CodeLlama-7b-hf", None, None),
+    ],
+)
+def test_only_a_published_name_stands_in_for_a_download(hub_id, family, size, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *args: None)
+    monkeypatch.setattr("torchtitan_ext.planner.known_models.architecture", lambda *args: "downloaded")
+    config = config_from_values({"model.pretrained": hub_id}, BUILT_IN)
+    assert model_to_plan(config) == (FLAVORS[family][size] if family else "downloaded")
+
+
+def test_the_accelerator_is_detected(monkeypatch):
+    simdevice.require()
+    for name, value in simdevice.environment(capacity_bytes=2**26).items():
+        monkeypatch.setenv(name, value)
+    found = describe_machine("auto")
+    assert (found.local_ranks, found.gpu) == (8, GPU(2**26, "Simulated accelerator", has_float8=False))
+
+
+def test_measured_rates_serve_only_the_machine_that_they_were_measured_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    save_rates(Rates(1e3, 1e15, 1e12, "Slow bus"))
+    work = workload(OFFLOAD)
+
+    def step_time(name, is_this_one):
+        there = Machine(1, GPU(GIB, name), GIB, is_this_one=is_this_one)
+        return estimate_step_time(work, there, there.speeds())
+
+    assert step_time("Slow bus", True).bottleneck == "bus" and step_time("Slow bus", True).seconds > 1000
+    assert step_time("Slow bus", False).seconds < 1 and step_time("Another card", True).seconds < 1
+    rates_path().write_text("[1")
+    assert load_rates() is None

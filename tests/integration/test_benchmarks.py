@@ -1,0 +1,90 @@
+"""The benchmarks still run. Their timings are not judged here."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks import host_step
+from tests import simdevice
+from tests.support import REPOSITORY
+from torchtitan_ext.engine.fast.unit_state import CHUNK_NUMEL
+from torchtitan_ext.machine.device import host_zeros
+from torchtitan_ext.optim.formats import Compact, Split
+
+BENCHMARKS = REPOSITORY / "benchmarks"
+
+
+def run(script, *arguments, environment=None):
+    command = [sys.executable, BENCHMARKS / script, "--json", *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("format", [Split(), Compact(host_step.OPTIONS)], ids=["exact", "compact"])
+def test_the_host_step_that_is_timed_updates_every_parameter(format, monkeypatch):
+    arrays, numel = [], CHUNK_NUMEL + 1000
+
+    def recorded_zeros(*form):
+        arrays.append(host_zeros(*form))
+        return arrays[-1]
+
+    monkeypatch.setattr(host_step, "host_zeros", recorded_zeros)
+    with ThreadPoolExecutor(1) as pool:
+        work = host_step.ours(format, numel, pool)
+        weights, gradient = arrays
+        weights.zero_(), gradient.fill_(1)
+        work()
+    assert len(weights) == numel and (weights < 0).all()
+
+
+def test_host_step():
+    result = run("host_step.py", "--parameters", "65536", "--repeats", "1")
+    times = result["runs"][0]["ns_per_parameter"]
+    for headline, ours in (("speedup_vs_fused", "exact"), ("compact_speedup_vs_fused", "compact")):
+        assert result[headline] == pytest.approx((times["clip"] + times["fused"]) / times[ours])
+    assert result["bytes_per_parameter"] == {"exact": 14, "compact": 8}
+
+
+def test_every_arm_of_the_offload_benchmark_runs_on_the_simulated_device():
+    simdevice.require()
+    result = run("gpu_offload.py", "--tiny", environment=simdevice.environment(2**30))
+    assert [row.get("error") for row in result["rows"]] == [None] * 9
+    assert all(row["device_peak_bytes"] > 0 for row in result["rows"])
+    assert len(result["ratios"]) == 3
+
+
+def test_every_row_of_the_gpu_benchmark_runs_on_the_simulated_device():
+    simdevice.require()
+    result = run("gpu.py", "--tiny", environment=simdevice.environment(2**30))
+    ran = [row for row in result["steps"] if not row.get("error", "").startswith("not installed")]
+    assert len(ran) >= 6 and all(row["ours_over_this"] > 0 for row in ran)
+    assert [row for row in result["kernels"] if {type(row["ours"]), type(row["reference"])} != {float}] == []
+
+
+def test_the_gpu_benchmark_survives_a_row_that_raises_dies_or_hangs():
+    program = """
+import gpu, json, os, time
+rows = [(60, int, "x"), (60, os._exit, 1), (1.5, time.sleep, 600), (60, abs, -2)]
+print(json.dumps([gpu.attempt(seconds, time.monotonic() + 600, *call) for seconds, *call in rows]))
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=BENCHMARKS, capture_output=True, text=True)
+    *failures, last = json.loads(result.stdout)
+    assert [failure.split(": ")[1] for failure in failures] == ["ValueError", "BrokenProcessPool", "TimeoutError"]
+    assert last == 2
+
+
+def test_the_steps_bytes_and_launches_are_within_their_budgets():
+    rows = run("step_traffic.py")["rows"]
+    assert len(rows) == 10
+    for row in rows:  # a count that sees nothing would be within them too
+        assert row["budget_bytes"] / 2 < row["between_bytes"] <= row["budget_bytes"], row
+        assert row["budget_launches"] / 3 < row["launches"] <= row["budget_launches"], row
+
+
+def test_loading():
+    rates = run("loading.py", "--tiny")["bytes_per_second"]
+    assert list(rates) == ["A plain read", "Loading for LoRA", "Loading for QLoRA"]

@@ -1,0 +1,136 @@
+"""The private names that distributed/internals.py relies on. A failure here says which one torch has moved."""
+
+import inspect
+import operator
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.support.ranks import on_ranks
+from tests.support.training import OFFLOAD, tiny_trainer, train_on_rank
+from torchtitan_ext.distributed import internals
+
+GROUP = """
+    fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
+    _wait_all_gather_streams_on_event
+"""
+PARAMETER = """
+    sharded_param unsharded_param sharded_size padded_sharded_param_size to_sharded_dtensor
+    _sharded_local_tensor _sharded_param_data _setattr_on_modules shard_mesh_from_root
+    _unsharded_param all_gather_outputs init_all_gather_outputs alloc_all_gather_outputs init_unsharded_param
+    to_unsharded
+"""
+
+
+def _missing_from_fsdp():
+    with tiny_trainer({}) as trainer:
+        trainer.step()
+        group = trainer.run.built.units[0].group._group
+        owners = ((group, GROUP), (group.fsdp_params[0], PARAMETER))
+        return [name for owner, names in owners for name in names.split() if not hasattr(owner, name)]
+
+
+def test_fsdp_has_what_we_reach_for():
+    assert on_ranks(1, _missing_from_fsdp) == [[]]
+
+
+# The parameters of each method that we call or wrap, as far as they have no default.
+SIGNATURES = {
+    "FSDPParamGroup": {"unshard": [], "wait_for_unshard": [], "_wait_all_gather_streams_on_event": ["event"]},
+    "FSDPParam": {
+        "to_sharded_dtensor": ["tensor"],
+        "_setattr_on_modules": ["param"],
+        "init_all_gather_outputs": ["all_gather_input_numels", "all_gather_input_dtypes", "world_size", "device"],
+        "alloc_all_gather_outputs": [],
+        "init_unsharded_param": [],
+        "to_unsharded": [],
+    },
+}
+
+
+@pytest.mark.parametrize("owner", SIGNATURES)
+def test_fsdps_methods_take_what_we_give_them(owner):
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    for method, expected in SIGNATURES[owner].items():
+        _, *parameters = inspect.signature(getattr(getattr(_fsdp_param_group, owner), method)).parameters.values()
+        assert [p.name for p in parameters if p.default is p.empty] == expected, method
+
+
+def _weights_gathered_by_hand(runs):
+    sums = []
+    for values in runs:
+        with tiny_trainer(values) as trainer:
+            trainer.step()
+            block = trainer.run.built.units[1]
+            block.module.unshard(async_op=True).wait()
+            shard, gathered = block.parameters[0].shard, block.parameters[0].fsdp.gathered
+            own = trainer.engine.read(shard, "weight", shard.box)
+            sums.append(torch.allclose(gathered.float().cpu()[shard.box.slices], own, rtol=2**-8))
+            block.module.reshard()
+    return sums
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fsdps_own_unshard_works_under_our_wrappers(ranks, accelerator):
+    runs = [{"model.n_layers": 2, "training.local_batch_size": 12} | more for more in ({}, OFFLOAD)]
+    assert on_ranks(ranks, _weights_gathered_by_hand, runs, device=accelerator(ranks))[0] == [True, True]
+
+
+def _notices_on(version):
+    with patch.object(torch, "__version__", version):
+        return train_on_rank({"training.steps": 1, "model.n_layers": 1}).notices
+
+
+def test_a_torch_that_is_not_tested_gets_a_notice():
+    assert "newer than any that this release was tested on" in on_ranks(1, _notices_on, "2.15.0+cpu")[0][0]
+
+
+def _timeouts_and_first_transfers(values):
+    transfers, batch = [], torch.distributed.batch_isend_irecv
+    with (
+        patch.object(torch.distributed, "batch_isend_irecv", lambda ops: transfers.append(len(ops)) or batch(ops)),
+        patch.object(internals, "set_timeout", wraps=internals.set_timeout) as set_timeout,
+        tiny_trainer(values) as trainer,
+    ):
+        groups = {*trainer.world.mesh.get_all_groups(), trainer.world.weight_mesh.get_group()}
+        timeouts = dict(call.args for call in set_timeout.call_args_list)
+        return {timeouts.get(group, timedelta()).seconds for group in groups}, transfers
+
+
+@pytest.mark.parametrize(("key", "transfers"), [("tensor_parallel_degree", []), ("pipeline_parallel_degree", [2])])
+def test_before_the_first_step_every_group_has_its_timeout_and_a_pipelines_is_connected(key, transfers):
+    values = {f"parallelism.{key}": 2, "comm.init_timeout_seconds": 123, "training.local_batch_size": 4}
+    assert on_ranks(4, _timeouts_and_first_transfers, values) == [({123}, transfers)] * 4
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cuda.memory._record_memory_history",
+        "cuda.memory._dump_snapshot",
+    ],
+)
+def test_torch_has(name):
+    assert operator.attrgetter(name)(torch) is not None
+
+
+def _ask_for_asynchronous_tensor_parallel():
+    from torch.distributed._symmetric_memory import is_symm_mem_enabled_for_group
+
+    group = torch.distributed.group.WORLD
+    internals.set_timeout(group, timedelta(seconds=9))
+    internals.overlap_tensor_parallel_collectives(group)
+    return torch._inductor.config._micro_pipeline_tp, is_symm_mem_enabled_for_group(group.group_name)
+
+
+def test_inductors_conditions_for_asynchronous_tensor_parallel_are_met():
+    assert on_ranks(1, _ask_for_asynchronous_tensor_parallel) == [(True, True)]
+
+
+def test_the_hub_client_has_its_marker_of_a_missing_file():
+    import huggingface_hub
+
+    assert hasattr(huggingface_hub, "_CACHED_NO_EXIST")

@@ -1,0 +1,134 @@
+"""`generate`, against transformers' greedy decoding."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import simdevice
+from tests.support.hf_models import LLAMA3_ROPE, load_llama, save_llama
+from tests.support.saved_runs import TOKENS, save_run
+from torchtitan_ext.checkpoint.reader import SavedCheckpoint
+from torchtitan_ext.cli import main
+from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.export import export_checkpoint
+from torchtitan_ext.inference.generation import generate_tokens, stream_text
+from torchtitan_ext.inference.placement import Room, load_for_inference
+from torchtitan_ext.inference.trained import trained_model
+
+CPU = torch.device("cpu")
+PROMPT = "The target list"
+QLORA = {"lora": True, "config": {"lora.quantize_base": "nf4"}}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("base"), rope_parameters=LLAMA3_ROPE)
+
+
+@pytest.fixture
+def generate(capsys):
+    def run(folder, *flags):
+        capsys.readouterr()
+        assert main(["generate", str(folder), "--prompt", PROMPT, "--max-new-tokens", "40", *flags]) == 0
+        return capsys.readouterr().out.removesuffix("\n")
+
+    return run
+
+
+def transformers_text(folder, chat):
+    from transformers import AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), load_llama(folder)
+    if chat:
+        inputs = tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}], add_generation_prompt=True)
+    else:
+        inputs = tokenizer(PROMPT)
+    prompt = inputs["input_ids"]
+    new = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[0, len(prompt) :].tolist()
+    if torch.isin(torch.tensor(new[-1]), torch.tensor(model.generation_config.eos_token_id)):
+        new.pop()
+    assert len(set(new)) > 5
+    return tokenizer.decode(new)
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"config": {"training.dataset": "sft"}}, {"lora": True}, QLORA], ids=["text", "sft", "lora", "qlora"]
+)
+def test_a_run_generates_as_its_export_does_in_transformers(base, tmp_path, generate, kind):
+    run = save_run(tmp_path / "run", base, **kind)
+    export_checkpoint(run.step_folder, tmp_path / "out", merge=True)
+    is_chat = "training.dataset" in kind.get("config", {})
+    assert generate(run.dump_folder) == transformers_text(tmp_path / "out", is_chat)
+
+
+def test_exported_folders_generate_too(base, tmp_path, generate):
+    assert generate(base) == transformers_text(base, chat=True)
+    assert generate(base, "--no-chat") == transformers_text(base, chat=False)
+    run = save_run(tmp_path / "run", base, lora=True)
+    export_checkpoint(run.step_folder, tmp_path / "adapter")
+    assert generate(tmp_path / "adapter", "--no-chat") == generate(run.dump_folder) != generate(base, "--no-chat")
+
+
+def test_sampling_follows_the_seed_and_the_temperature(base, generate):
+    first, again, other = (generate(base, "--temperature", "1", "--seed", seed) for seed in "112")
+    assert first == again != other
+    assert generate(base, "--temperature", "1e-9") == generate(base)
+
+
+def test_generation_ends_before_a_stop_token(base, tmp_path):
+    model = trained_model(SavedCheckpoint(save_run(tmp_path, base).step_folder))
+
+    def tokens(stop_ids):
+        llama = load_for_inference(model, Room(CPU, 2**30), 32)
+        return list(generate_tokens(llama, CPU, [0, 9], max_new_tokens=20, vocab_size=100, stop_ids=stop_ids))
+
+    endless = tokens(())
+    assert len(endless) == 20 and max(endless) < 100
+    assert tokens([endless[5]]) == endless[: endless.index(endless[5])]
+
+
+def test_a_character_is_streamed_whole():
+    tokenizer = load_tokenizer(None)
+    pieces = stream_text(tokenizer, tokenizer.encode("日本"), tokenizer.encode("é🙂!"))
+    assert list(filter(None, pieces)) == ["é", "🙂", "!"]
+
+
+@pytest.mark.parametrize("kind", [{}, QLORA], ids=["full", "qlora"])
+def test_a_model_that_does_not_fit_gives_the_same_logits(tmp_path, caplog, kind):
+    run = save_run(tmp_path / "run", save_llama(tmp_path / "base", tie_word_embeddings=True), **kind)
+    model = trained_model(SavedCheckpoint(run.step_folder))
+    in_bf16 = load_for_inference(model, Room(CPU, 600_000), 8)(TOKENS)
+    assert in_bf16.dtype == torch.bfloat16
+    assert (in_bf16 - run.model(TOKENS)).norm() < 0.05 * run.model(TOKENS).norm()
+    assert torch.equal(load_for_inference(model, Room(CPU, 200_000, 2**30), 8)(TOKENS), in_bf16)
+    assert "read again" not in caplog.text
+    assert torch.equal(load_for_inference(model, Room(CPU, 0), 8)(TOKENS), in_bf16)
+    assert "read again" in caplog.text
+
+
+def test_on_an_accelerator_that_is_large_enough_and_on_one_that_is_not(tmp_path, generate):
+    simdevice.require()
+    run = save_run(tmp_path / "run", save_llama(tmp_path / "base", num_hidden_layers=12), **QLORA)
+    program = (
+        "import gc, sys, torch; from tests import simdevice; from torchtitan_ext.cli import main\n"
+        "for capacity in (2**26, 2**20):\n"
+        "    simdevice.set_capacity(capacity); simdevice.reset_counters()\n"
+        "    assert main(sys.argv[1:]) == 0 and simdevice.counters().peak_bytes > capacity / 64\n"
+        "    print(end='<end>'); gc.collect()"
+    )
+    command = [sys.executable, "-c", program, "generate", run.dump_folder, "--prompt", PROMPT, "--max-new-tokens", "8"]
+    output = subprocess.run(command, env=simdevice.environment(), check=True, stdout=subprocess.PIPE).stdout.decode()
+    roomy, tight, _ = output.split("\n<end>")
+    assert roomy == generate(run.dump_folder, "--max-new-tokens", "8")
+    assert tight[0] == roomy[0]  # bf16 may part ways with fp32 later on
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--temperature", "-1"], "--temperature"), (["--max-new-tokens", "0"], "at least 1"), (["--step", "3"], "steps")],
+)
+def test_bad_arguments_are_explained(base, capsys, flags, message):
+    assert main(["generate", str(base), "--prompt", "x", *flags]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,71 @@
+"""Who may name what. The order of the imports is import-linter's to hold."""
+
+import ast
+import re
+
+import pytest
+
+from tests.support import REPOSITORY
+from torchtitan_ext.compat.aliases import MODULES, NAMES
+from torchtitan_ext.config.schema import options_of
+from torchtitan_ext.extensions import BUILT_IN
+
+PACKAGE = REPOSITORY / "torchtitan_ext"
+
+# These translate what was written elsewhere or earlier, so its names are their subject.
+TRANSLATIONS = (
+    "compat/",
+    "checkpoint/format_1.py",
+    "config/spellings.py",
+    "config/translate.py",
+    "config/unsupported.py",
+)
+
+
+def files_that_say(pattern):
+    """In their names and strings. Comments and docstrings may say anything."""
+    found = set()
+    for path in PACKAGE.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""
+        if re.search(pattern, ast.unparse(tree)):
+            found.add(path.relative_to(PACKAGE).as_posix())
+    return {name for name in found if not name.startswith(TRANSLATIONS)}
+
+
+@pytest.mark.parametrize("extension", BUILT_IN)
+def test_only_an_extension_names_its_keys(extension):
+    keys = "|".join(map(re.escape, options_of(extension)))
+    own = extension.__module__.removeprefix("torchtitan_ext.").replace(".", "/") + ".py"
+    assert files_that_say(rf"""['"\s`-]({keys})(?![\w(]|\.{{)""") == {own}
+
+
+def test_only_the_models_name_llama_and_its_parameters():
+    said = files_that_say(r"(?i:llama)|\b(tok_embeddings|w[qkvo123]|feed_forward|attention_norm|ffn_norm)\b|\.layers\b")
+    tokenizer_formats = {"config/sections/data.py", "data/templates.py", "data/tokenizer.py", "data/vocabularies.py"}
+    the_default_name = {"config/sections/model.py"}
+    assert {name for name in said if not name.startswith("models/")} == tokenizer_formats | the_default_name
+
+
+def test_nothing_is_mocked_or_counted_by_its_references():
+    assert files_that_say(r"unittest|getrefcount") == set()
+
+
+def test_the_top_has_only_the_public_modules():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "errors", "extension"}
+
+
+def test_the_project_itself_uses_no_alias():
+    old = {f"torchtitan_ext.{path}" for path in MODULES} | {
+        "torchtitan_ext." + name.replace(":", ".") for name in NAMES
+    }
+    for path in (
+        path for folder in ("torchtitan_ext", "benchmarks", "tests") for path in (REPOSITORY / folder).rglob("*.py")
+    ):
+        imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+        used = {
+            name for node in imports for alias in node.names for name in (node.module, f"{node.module}.{alias.name}")
+        }
+        assert path.name == "test_compat.py" or old.isdisjoint(used), path

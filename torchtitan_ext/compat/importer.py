@@ -1,0 +1,90 @@
+"""Serves the tables of `aliases.py`. A module that has moved is imported only when its old path is."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+from torchtitan_ext.compat.aliases import ARGUMENTS, MEMBERS, MODULES, NAMES
+
+_PACKAGE = "torchtitan_ext."
+_AMENDED = {key.partition(":")[0] for key in (*NAMES, *MEMBERS, *ARGUMENTS)}
+
+
+def install() -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+
+
+def _resolve(target: str) -> Any:
+    return pkgutil.resolve_name(_PACKAGE + target)
+
+
+class _Finder:
+    """Also the loader of the modules that have moved."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        short = name.removeprefix(_PACKAGE) if name.startswith(_PACKAGE) else None
+        if short in MODULES:
+            return ModuleSpec(name, self, is_package=MODULES[short] is None)  # type: ignore[arg-type]
+        if short in _AMENDED and (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _AmendingLoader(name, spec.origin)
+            return spec
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None: ...
+
+    def exec_module(self, module: ModuleType) -> None:
+        if (path := MODULES[module.__name__.removeprefix(_PACKAGE)]) is None:
+            return
+        successor = importlib.import_module(_PACKAGE + path)
+        names = {name: _resolve(target) for name, target in _entries(NAMES, module.__name__).items()}
+        if names.keys().isdisjoint(vars(successor)):
+            vars(successor).update(names)
+            sys.modules[module.__name__] = successor  # the very same module, so that a patch of it takes effect
+        else:  # a name has another meaning there
+            vars(module).update({name: x for name, x in vars(successor).items() if not name.startswith("__")} | names)
+
+
+class _AmendingLoader(SourceFileLoader):
+    """For a module that is where it was, but has lost a name, or has renamed a member or an argument."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if moved := _entries(NAMES, module.__name__):
+            module.__getattr__ = functools.partial(_moved_name, module.__name__, moved)  # type: ignore[method-assign]
+        for path, renames in _entries(ARGUMENTS, module.__name__).items():
+            *classes, name = path.split(".")
+            owner = functools.reduce(getattr, classes, module)
+            setattr(owner, name, _with_old_keywords(getattr(owner, name), renames))
+        for path, target in _entries(MEMBERS, module.__name__).items():
+            owner_name, name = path.split(".")
+            setattr(getattr(module, owner_name), name, _old_member(target))
+
+
+def _entries(table: Mapping[str, Any], module: str) -> dict[str, Any]:
+    prefix = f"{module.removeprefix(_PACKAGE)}:"
+    return {key.removeprefix(prefix): value for key, value in table.items() if key.startswith(prefix)}
+
+
+def _moved_name(module: str, moved: Mapping[str, str], name: str) -> Any:
+    if name not in moved:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return _resolve(moved[name])
+
+
+def _old_member(target: str) -> property:
+    return property((lambda self: _resolve(target)(self)) if ":" in target else attrgetter(target))
+
+
+def _with_old_keywords(function: Callable[..., Any], renames: Mapping[str, str]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def accepting_both(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **{renames.get(name, name): value for name, value in keywords.items()})
+
+    return accepting_both

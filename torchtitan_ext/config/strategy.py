@@ -1,0 +1,70 @@
+"""How a run spends memory and time, in words that belong to no extension.
+
+An option with a `Lever` sets one field of the `Strategy`. The planner reads and searches those fields, and advice is
+given in them, so nothing outside an extension needs to know its keys.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Lever:
+    """Ties an option to a field of `Strategy`."""
+
+    field: str
+    reasons: str | tuple[str, str] | Mapping[str, str] = ""  # one; for raising and for lowering it; or by the new value
+
+    def reason(self, old: Any, new: Any) -> str:
+        """Why `fit` would make this change."""
+        if isinstance(self.reasons, Mapping):
+            return self.reasons[new]
+        return self.reasons if isinstance(self.reasons, str) else self.reasons[new < old]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The fields are as the user set them, and the properties say what comes of that."""
+
+    offloads: bool = False
+    engine: Literal["fast", "stock"] = "fast"
+    offloads_weights: bool = True
+    resident_layers: int = 0
+    offloads_activations: bool = False
+    max_micro_batches: int | None = None
+    overlaps_update: bool = True
+    pins_memory: bool = True
+    state_format: Literal["exact", "compact"] = "exact"
+    state_folder: str | None = None
+
+    recompute: Literal["none", "selective", "full"] = "none"
+    recompute_choice: str = "2"  # if selective: "op", or every how many blocks
+    tile_tokens: int | None = None
+
+    trains_adapters: bool = False
+    adapter_dropout: float = 0.0
+    frozen_format: Literal["none", "nf4"] = "none"
+
+    low_precision_matmuls: Sequence[str] = ()
+    emulates_low_precision: bool = False
+    compiles: bool = False
+
+    @property
+    def offloads_fast(self) -> bool:
+        return self.offloads and self.engine == "fast"
+
+    @property
+    def recomputes_per_op(self) -> bool:
+        return self.recompute == "selective" and self.recompute_choice == "op"
+
+    @property
+    def recompute_period(self) -> int:
+        """Unless nothing is recomputed, one block in so many is."""
+        return int(self.recompute_choice) if self.recompute == "selective" and not self.recomputes_per_op else 1
+
+    def micro_batches_together(self, micro_batches: int, pipelined: bool) -> int:
+        """How many share one gather of a block."""
+        if pipelined or not self.offloads_fast:
+            return 1
+        return min(micro_batches, self.max_micro_batches or micro_batches)

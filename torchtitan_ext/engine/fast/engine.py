@@ -1,0 +1,175 @@
+"""The fast engine: FSDP2 holds bf16 shards, and the host updates them while the next forward has begun.
+
+Four things run side by side, and events order them, so the thread that launches kernels seldom waits:
+
+    compute stream     backward of unit n                 ... forward of unit 0, then 1, ...
+    gradient stream    reduce unit n + 1, copy it out
+    host threads                                          update unit 0, 1, 2, ... a chunk each
+    upload stream                                             copy unit 0 in, then 1, ...
+
+A unit's gradient leaves as its backward ends (`gradients.py`). Once the norm is known, `update` queues every unit's
+chunks in forward order and returns. The next forward begins at once, and each gather first waits for its own unit's
+chunks (`_bring_up_to_date`). So no weight is ever stale, and the device waits only where it catches up with the host.
+"""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.config.sections.training import OptimizerOptions
+from torchtitan_ext.distributed.shard import Box, Shard
+from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.fast.gradients import GradientReducer
+from torchtitan_ext.engine.fast.host_memory import HostMemory
+from torchtitan_ext.engine.fast.side_stream import SideStream
+from torchtitan_ext.engine.fast.state_store import InMemory, OnDisk, StateStore
+from torchtitan_ext.engine.fast.unit_state import UnitState, chunks
+from torchtitan_ext.machine.resources import resources
+from torchtitan_ext.machine.state_file import StateFile
+from torchtitan_ext.optim.adam import AdamStep
+from torchtitan_ext.optim.formats import Compact, Float32, Format, Split
+from torchtitan_ext.optim.state import Field
+from torchtitan_ext.parallel.fsdp import ShardedUnit
+
+# With state on disk. Some wait for it while the others compute, and each keeps a buffer of one chunk.
+DISK_THREADS = 8
+
+
+@dataclass(frozen=True)
+class FastSettings:
+    resident: frozenset[int | None]  # the layers whose state stays on the device; None is embedding and output
+    compact: bool
+    one_backward_per_step: bool  # otherwise gradients wait for each other, in fp32
+    disk_path: Path | None
+    overlap_update: bool
+    disk_setting: str = "the folder"  # what messages call `disk_path`
+
+
+class FastEngine:
+    def __init__(
+        self,
+        units: Sequence[ShardedUnit],
+        options: OptimizerOptions,
+        world: World,
+        settings: FastSettings,
+        host_memory: HostMemory,
+    ) -> None:
+        self.shards: Sequence[Shard] = [parameter.shard for unit in units for parameter in unit.parameters]
+        self.updates_done = 0
+        self.waited_seconds = 0.0
+        self._options, self._settings, self._device = options, settings, world.device
+        self._file = None if settings.disk_path is None else self._open_state_file(settings.disk_path, units)
+        self.states = [self._allocate(unit, host_memory) for unit in units]
+        self._state_of = {p.shard.name: state for state in self.states for p in state.unit.parameters}
+        self._gradients = GradientReducer(self.states, world)
+        threads = DISK_THREADS if self._file else torch.get_num_threads()
+        self._pool = resources().update_threads(threads)
+        self._updating: dict[UnitState, list[Future[None]]] = {}
+
+        self._uploads = SideStream(world.device)
+        for state in self.states:
+            if world.layout.shard == 1 and world.device.type != "cpu":
+                self._gather_without_peers(state.unit, is_split=world.layout.tensor > 1)
+            state.unit.group.before_gather(partial(self._bring_up_to_date, state))
+
+    def _gather_without_peers(self, unit: ShardedUnit, is_split: bool) -> None:
+        if unit.placement.on_host and unit.gathers_as_stored:
+            unit.group.upload_in_place(self._uploads.running)
+        elif unit.placement.on_host:
+            unit.group.prefetch_without_peers(self._uploads.upload)
+        elif unit.gathers_as_stored and not is_split:
+            unit.group.compute_on_shards()
+
+    def _format(self, unit: ShardedUnit) -> Format:
+        if self._settings.compact:
+            return Compact(self._options)
+        return Float32() if unit.placement.dtype == torch.float32 else Split()
+
+    def _open_state_file(self, folder: Path, units: Sequence[ShardedUnit]) -> StateFile:
+        rank_bytes = sum(
+            parameter.padded_numel * dtype.itemsize
+            for unit in units
+            if unit.layer not in self._settings.resident
+            for parameter in unit.parameters
+            if parameter.shard.trainable
+            for dtype in self._format(unit).state_dtypes
+        )
+        file = resources().state_file(folder, self._settings.disk_setting)
+        file.check_space(rank_bytes)
+        return file
+
+    def _allocate(self, unit: ShardedUnit, host_memory: HostMemory) -> UnitState:
+        resident = unit.layer in self._settings.resident
+
+        def make_store(dtypes: Sequence[torch.dtype], numel: int) -> StateStore:
+            if self._file is None or resident:
+                return InMemory(dtypes, numel, self._device if resident else torch.device("cpu"))
+            return OnDisk(dtypes, numel, self._file)
+
+        # Rounding saves the bus, the host's memory, or compact state's bytes. Resident exact state gains nothing.
+        is_rounded = self._settings.one_backward_per_step and (self._settings.compact or not resident)
+        gradient_dtype = unit.placement.dtype if is_rounded else torch.float32
+        return UnitState(unit, resident, self._format(unit), make_store, gradient_dtype, self._device, host_memory)
+
+    def read(self, shard: Shard, field: Field, chunk: Box) -> Tensor:
+        self.wait()
+        return self._state_of[shard.name].read(shard, field, chunk)
+
+    def write(self, shard: Shard, field: Field, chunk: Box, values: Tensor) -> None:
+        self.wait()
+        self._state_of[shard.name].write(shard, field, chunk, values)
+
+    def squared_gradient_norm(self) -> Tensor:
+        return self._gradients.squared_norm()
+
+    def update(self, lr: float, gradient_scale: float) -> None:
+        self._gradients.end_step()
+        self.updates_done += 1
+        step = AdamStep(self._options, self.updates_done, lr, gradient_scale)
+        for state in self.states:  # in forward order, which the pool keeps
+            if not state.resident:
+                self._updating[state] = [self._pool.submit(state.update, part, step) for part in chunks(state.numel)]
+        for state in self.states:
+            if state.resident and state.weights.is_cpu:  # with no GPU, these take the host's kernels too
+                self._pool.submit(state.update_resident, step).result()
+            elif state.resident:
+                state.update_resident(step)
+            state.release_gradient()
+        if not self._settings.overlap_update:
+            self.wait()
+
+    def discard_gradients(self) -> None:
+        self._gradients.end_step()
+        for state in self.states:
+            state.release_gradient()
+
+    def wait(self) -> None:
+        for state in list(self._updating):
+            self._await_update(state)
+
+    def _await_update(self, state: UnitState) -> None:
+        started = time.perf_counter()
+        for future in self._updating.get(state, ()):
+            future.result()  # after a failure it stays listed, so that the half-updated unit can never be saved
+        self._updating.pop(state, None)
+        self.waited_seconds += time.perf_counter() - started
+
+    def _bring_up_to_date(self, state: UnitState) -> torch.Event | None:
+        self._await_update(state)
+        if state.device_copy is None or not state.device_copy_is_stale:
+            return None
+        state.device_copy_is_stale = False
+        with self._uploads.running() as arrived:
+            state.device_copy.copy_(state.weights, non_blocking=True)
+        return arrived
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        if self._file is not None:
+            self._file.close()

@@ -1,0 +1,77 @@
+"""A unit's gradients, added up in fp32 and laid out as the reduce-scatter takes them."""
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.engine.fast.unit_state import UnitState
+from torchtitan_ext.kernels.matmul import add_product
+from torchtitan_ext.parallel.fsdp import ShardedParameter
+
+
+class UnitSum:
+    """(shard ranks, shard numel): row r is what rank r will get. It has memory only from the first gradient on.
+
+    That memory is not cleared. A parameter's first gradient overwrites its place, which saves two passes over it.
+    """
+
+    def __init__(self, state: UnitState, shard_ranks: int, device: torch.device) -> None:
+        self._state, self._shape, self._device = state, (shard_ranks, state.numel), device
+        self._values: Tensor | None = None
+        self._unwritten: set[str] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._values is None
+
+    def place_of(self, parameter: ShardedParameter) -> tuple[Tensor, bool]:
+        """Its columns, and whether nothing has been written to them yet. The caller must then write all of them."""
+        if self._values is None:
+            self._values, self._unwritten = torch.empty(self._shape, device=self._device), set(self._state.starts)
+        name = parameter.shard.name
+        is_first = name in self._unwritten
+        self._unwritten.discard(name)
+        return self._values.narrow(1, self._state.starts[name], parameter.padded_numel), is_first
+
+    def take(self) -> Tensor:
+        """All of it, flat, with zeros for the parameters that got no gradient."""
+        for parameter in self._state.trained:
+            if self._values is None or parameter.shard.name in self._unwritten:
+                self.place_of(parameter)[0].zero_()
+        assert self._values is not None
+        values, self._values = self._values, None
+        return values.view(-1)
+
+
+class ParameterSum:
+    """One parameter's part of a `UnitSum`."""
+
+    def __init__(self, unit_sum: UnitSum, parameter: ShardedParameter) -> None:
+        self._unit_sum, self._parameter = unit_sum, parameter
+
+    def add(self, gradient: Tensor) -> None:
+        flat = gradient.reshape(-1)
+        parts, is_first = self._parts(len(flat))
+        for total, own in parts:
+            (total.copy_ if is_first else total.add_)(flat[own].view(total.shape))
+
+    def add_product(self, output_grad: Tensor, x: Tensor) -> None:
+        columns = x.shape[1]
+        parts, is_first = self._parts(output_grad.shape[1] * columns)
+        for total, own in parts:
+            shards = len(total)
+            by_shard = output_grad[:, own.start // columns : own.stop // columns].T.unflatten(0, (shards, -1))
+            if shards == 1:
+                add_product(total.view(-1, columns), by_shard[0], x, is_first)
+            else:  # the shards lie apart, so each is one matmul of a batch
+                add_product(total.unflatten(1, (-1, columns)), by_shard, x.expand(shards, -1, -1), is_first)
+
+    def _parts(self, numel: int) -> tuple[list[tuple[Tensor, slice]], bool]:
+        """Where the flat gradient goes: the full shards, and then a short one if the rows do not divide evenly."""
+        shards, is_first = self._unit_sum.place_of(self._parameter)
+        full_shards, left_over = divmod(numel, shards.shape[1])
+        if is_first and full_shards < len(shards):
+            shards[full_shards:].zero_()  # FSDP's padding
+        parts = [(shards[:full_shards], slice(0, numel - left_over))]
+        if left_over:
+            parts.append((shards[full_shards : full_shards + 1, :left_over], slice(numel - left_over, numel)))
+        return parts, is_first

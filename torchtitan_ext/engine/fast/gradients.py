@@ -1,0 +1,98 @@
+"""From autograd to the host: sum in fp32, reduce over the ranks, take the norm, and copy out.
+
+FSDP2's own reduction holds a unit's gradient up to four times over, allocates new pinned memory in each step, and
+adds later micro-batches on the host with blocking copies. So gradients are taken from the gathered parameters as
+they appear, and FSDP2 finds none.
+"""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.fast.gradient_sums import ParameterSum, UnitSum
+from torchtitan_ext.engine.fast.side_stream import SideStream
+from torchtitan_ext.engine.fast.unit_state import UnitState
+from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.optim.norm import squared_norm
+
+
+class GradientReducer:
+    def __init__(self, states: list[UnitState], world: World) -> None:
+        self._device = world.device
+        self._shard_group, self._replicate_group = world.group("shard"), world.group("replicate")
+        self._has_peers = world.layout.data_ranks > 1
+        self._stream = SideStream(world.device)
+        self._sums = {state: UnitSum(state, world.layout.shard, world.device) for state in states if state.numel}
+        self._squared_norms: dict[UnitState, Tensor] = {}  # of the buffers that have a gradient of this step
+        self._landed: torch.Event | None = None
+        for state in self._sums:
+            state.unit.group.after_first_gather(partial(self._intercept, state))
+            state.unit.group.after_backward(partial(self._reduce, state))
+
+    def _intercept(self, state: UnitState) -> None:
+        for parameter in state.trained:
+            gathered, total = parameter.fsdp.gathered, ParameterSum(self._sums[state], parameter)
+            gathered.register_post_accumulate_grad_hook(partial(self._add, total))
+            if uses_twin("gradient_sum", self._device):
+                gathered.gradient_sum = total  # type: ignore[attr-defined]
+
+    @torch.no_grad()
+    def _add(self, total: ParameterSum, gathered: nn.Parameter) -> None:
+        gradient, gathered.grad = gathered.grad, None
+        if isinstance(gradient, DTensor) and isinstance(gathered, DTensor):
+            gradient = gradient.redistribute(placements=gathered.placements).to_local()
+        if gradient is not None:  # else its matmul has added it already
+            total.add(gradient)
+
+    @torch.no_grad()
+    def _reduce(self, state: UnitState) -> None:
+        if self._sums[state].is_empty or (state.gradient_is_sum and not self._has_peers):
+            return  # with nowhere to go, the sum stays for the step's later passes to add to
+        self._stream.drain()
+        unreduced = self._sums[state].take()
+        reduced = unreduced if self._shard_group is None else unreduced.new_empty(state.numel)
+        with self._stream.running() as self._landed:
+            if self._shard_group is not None:
+                reduce_scatter(reduced, unreduced, group=self._shard_group)
+            if self._replicate_group is not None:
+                dist.all_reduce(reduced, group=self._replicate_group)
+            if not state.gradient_is_sum:
+                self._store(state, reduced)
+            elif len(state.gradient):
+                state.gradient += reduced
+            else:
+                state.gradient = reduced
+        self._stream.keep_until(self._landed, unreduced, reduced)
+
+    def _store(self, state: UnitState, reduced: Tensor) -> None:
+        if state in self._squared_norms:  # an earlier backward of this step left its part, in fp32
+            reduced += state.gradient.to(self._device, non_blocking=True)
+        self._squared_norms[state] = squared_norm(reduced[: state.counted_numel])
+        state.gradient.copy_(reduced.to(state.gradient.dtype), non_blocking=True)
+
+    def squared_norm(self) -> Tensor:
+        self._settle()
+        of_sums = [squared_norm(state.gradient[: state.counted_numel]) for state in self._sums if state.gradient_is_sum]
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        return torch.stack([zero, *self._squared_norms.values(), *of_sums]).sum()
+
+    def end_step(self) -> None:
+        """Return when the host may read the gradients. The next backward overwrites them."""
+        self._settle()
+        if self._landed is not None:
+            self._landed.synchronize()
+        self._squared_norms.clear()
+
+    def _settle(self) -> None:
+        self._stream.drain()
+        for state, total in self._sums.items():
+            if state.gradient_is_sum and not len(state.gradient):
+                state.gradient = total.take()[: state.numel]
+
+
+# torch 2.13 renamed it.
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

@@ -1,0 +1,181 @@
+"""Layer-major accumulation: all micro-batches pass through a unit while it is gathered, and then through the next.
+
+    the usual order   batch 0: unit 0, 1, 2, backward; batch 1: unit 0, 1, 2, backward    each batch gathers each unit
+    layer-major       unit 0: batch 1, 0; unit 1: batch 0, 1; unit 2: ...; backward likewise    one gather for them all
+
+Weights and gradients then cross the bus once per step. Between two units a micro-batch's activation waits on the host,
+so the device holds a few whatever the depth or the number of micro-batches. Only block inputs are kept, so backward
+recomputes each block.
+
+Autograd and FSDP see none of this. They see a scalar that is passed from unit to unit (`_Link`), so FSDP's hooks gather
+and free each unit once, as in a plain step. The link's backward runs the unit's real one for each micro-batch.
+
+Each unit takes the micro-batches in the reverse of the previous unit's order, so the first that it needs is the one
+that is still on the device. While it computes that, the next is on its way in.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
+
+from torchtitan_ext.engine.fast.activation_offload import ActivationOffload, Offloaded
+from torchtitan_ext.engine.units import EmbeddingUnit, LossUnit, MicroBatch, Unit
+from torchtitan_ext.nn.lora import holding_dequantized
+
+Backward = Callable[[], None]
+
+
+class LayerMajor:
+    def __init__(self, batches: Sequence[MicroBatch], offload: ActivationOffload) -> None:
+        self._batches = batches
+        self._offload = offload
+        self._device = batches[0].inputs.device
+        self._order = list(range(len(batches)))
+        self._hidden: dict[int, Offloaded] = {}  # by micro-batch: the output of the last unit that ran forward
+        self._gradients: dict[int, Offloaded] = {}  # likewise for backward
+        self._block_inputs: list[dict[int, Offloaded]] = []
+
+    def run(self, unit: Unit, hidden: Tensor | None) -> Tensor:
+        link = torch.zeros((), device=self._device, requires_grad=True) if hidden is None else hidden
+        if isinstance(unit, EmbeddingUnit):
+            return _Link.apply(link, lambda: (link.clone(), self._embed(unit)))
+        if isinstance(unit, LossUnit):
+            return _Link.apply(link, lambda: (self._loss(unit), lambda: None))
+        return _Link.apply(link, lambda: (link.clone(), self._block(unit)))
+
+    def _turns(self, *inputs: dict[int, Offloaded], for_good: bool) -> Iterator[tuple[int, list[Tensor]]]:
+        """Each micro-batch's number with its `inputs`, while those of the next are on their way."""
+        self._order.reverse()
+        for turn, number in enumerate(self._order):
+            tensors = [self._offload.take(offloaded[number], for_good) for offloaded in inputs]
+            for following in self._order[turn + 1 : turn + 2]:
+                for offloaded in inputs:
+                    self._offload.prefetch(offloaded[following])
+            yield number, tensors
+            tensors.clear()
+
+    def _pass_on_output(self, number: int, output: Tensor) -> None:
+        self._hidden[number] = self._offload.offload(output, stays_on_device=number == self._order[-1])
+
+    def _pass_on_gradient(self, number: int, gradient: Tensor | None) -> None:
+        assert gradient is not None
+        is_next = number == self._order[-1]
+        self._gradients[number] = Offloaded(gradient) if is_next else self._offload.offload(gradient)
+
+    def _prefetch_for_next_block(self, number: int) -> None:
+        if number == self._order[-1] and self._block_inputs:
+            self._offload.prefetch(self._block_inputs[-1][number])
+
+    def _embed(self, unit: Unit) -> Backward:
+        edges: dict[int, GradientEdge] = {}  # the lookup's graph holds only token ids, so it need not be redone
+        for number, _ in self._turns(for_good=False):
+            with torch.enable_grad():
+                output = unit.compute(None, self._batches[number])
+            if output.grad_fn is not None:
+                edges[number] = get_gradient_edge(output)
+            self._pass_on_output(number, output.detach())
+            del output
+
+        def backward() -> None:
+            for number, gradient in self._turns(self._gradients, for_good=True):
+                if number in edges:
+                    torch.autograd.backward([edges.pop(number)], gradient)
+            self._offload.drain()
+
+        return backward
+
+    def _block(self, unit: Unit) -> Backward:
+        inputs, self._hidden = self._hidden, {}
+        self._block_inputs.append(inputs)
+        dtype = inputs[0].dtype
+        graphs = {number: _CheckpointedBlock(unit, batch) for number, batch in enumerate(self._batches)}
+        with self._sharing_weights(unit, dtype):
+            for number, tensors in self._turns(inputs, for_good=False):
+                self._pass_on_output(number, graphs[number].forward(tensors[0]))
+
+        def backward() -> None:
+            with self._sharing_weights(unit, dtype):
+                for number, tensors in self._turns(self._block_inputs.pop(), self._gradients, for_good=True):
+                    self._prefetch_for_next_block(number)
+                    self._pass_on_gradient(number, graphs.pop(number).backward(*tensors))
+
+        return backward
+
+    def _sharing_weights(self, unit: Unit, dtype: torch.dtype) -> AbstractContextManager[None]:
+        """One micro-batch would gain too little for the memory of a whole dequantised block."""
+        return holding_dequantized(unit, dtype) if len(self._batches) > 1 else nullcontext()
+
+    def _loss(self, unit: Unit) -> Tensor:
+        total = torch.zeros((), device=self._device)
+        for number, tensors in self._turns(self._hidden, for_good=True):
+            self._prefetch_for_next_block(number)
+            hidden = tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                loss = unit.compute(hidden, self._batches[number])
+                loss.backward()
+            total += loss
+            self._pass_on_gradient(number, hidden.grad)
+            del hidden, loss
+        return total
+
+
+class _Link(torch.autograd.Function):
+    """Runs `forward`, which returns its result and what to run in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, forward: Callable[[], tuple[Tensor, Backward]]) -> Tensor:
+        result, ctx.run_backward = forward()
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.run_backward()
+        return gradient, None
+
+
+class _CheckpointedBlock:
+    """One micro-batch's graph through a block. It holds no tensor, not even its input, which backward is given."""
+
+    def __init__(self, unit: Unit, batch: MicroBatch) -> None:
+        self._unit, self._batch = unit, batch
+        self.hidden: Tensor | None = None
+        self.hidden_grad: Tensor | None = None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden
+        anchor = hidden.new_empty(0).requires_grad_()  # it also names the device whose dropout masks are drawn again
+        with torch.enable_grad():
+            output = checkpoint(self._compute, anchor, use_reentrant=False, determinism_check="none")
+        self.hidden, self._output_edge = None, get_gradient_edge(output)
+        return output.detach()
+
+    def backward(self, hidden: Tensor, output_grad: Tensor) -> Tensor:
+        self.hidden = hidden
+        torch.autograd.backward([self._output_edge], [output_grad])
+        hidden_grad, self.hidden, self.hidden_grad = self.hidden_grad, None, None
+        del self._output_edge  # the graph refers back to this object
+        assert hidden_grad is not None
+        return hidden_grad
+
+    def _compute(self, anchor: Tensor) -> Tensor:
+        return self._unit.compute(_BlockInput.apply(anchor, self), self._batch)
+
+
+class _BlockInput(torch.autograd.Function):
+    """Takes the place of a leaf, which the graph would keep alive."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, block: _CheckpointedBlock) -> Tensor:
+        assert block.hidden is not None
+        ctx.block = block
+        return block.hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        ctx.block.hidden_grad = gradient
+        return None, None

@@ -1,0 +1,119 @@
+"""One unit's weights, gradient and optimizer state, as flat arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.distributed.shard import Box, Shard
+from torchtitan_ext.engine.fast.host_memory import HostMemory
+from torchtitan_ext.engine.fast.state_store import StateStore
+from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.optim.adam import AdamStep
+from torchtitan_ext.optim.formats import Format
+from torchtitan_ext.optim.state import Field
+from torchtitan_ext.parallel.fsdp import ShardedUnit
+
+# An update goes chunk by chunk: the unit of work for a host thread, and the bound on buffers and temporaries.
+CHUNK_NUMEL = 1 << 22
+
+
+def chunks(numel: int) -> Iterator[slice]:
+    for start in range(0, numel, CHUNK_NUMEL):
+        yield slice(start, min(start + CHUNK_NUMEL, numel))
+
+
+class UnitState:
+    """The trained shards lie end to end in `weights`, each with FSDP's padding; the other arrays match it.
+
+    They are on the host unless the unit is `resident`. If FSDP holds its shards on the device all the same, those
+    are `device_copy`, which follows `weights` after each change.
+
+    A resident fp32 gradient has no buffer of its own. It is backward's sum, and lives only until the update, so it
+    takes its memory as the activations give theirs up.
+    """
+
+    def __init__(
+        self,
+        unit: ShardedUnit,
+        resident: bool,
+        format: Format,
+        make_store: Callable[[Sequence[torch.dtype], int], StateStore],
+        gradient_dtype: torch.dtype,
+        device: torch.device,
+        host_memory: HostMemory,
+    ) -> None:
+        def zeros(numel: int, dtype: torch.dtype, on_host: bool) -> Tensor:
+            return host_memory.zeros(numel, dtype) if on_host else torch.zeros(numel, dtype=dtype, device=device)
+
+        self.unit = unit
+        self.resident = resident
+        # Copies that other tensor-parallel ranks also hold come last, so that the norm counts one leading slice.
+        self.trained = sorted((p for p in unit.parameters if p.shard.trainable), key=lambda p: p.is_tensor_replicated)
+        *starts, self.numel = accumulate((parameter.padded_numel for parameter in self.trained), initial=0)
+        self.starts = {parameter.shard.name: start for parameter, start in zip(self.trained, starts, strict=True)}
+        self.counted_numel = sum(p.padded_numel for p in self.trained if p.shard.is_first_replica)
+
+        self.weights = zeros(self.numel, unit.placement.dtype, on_host=not resident)
+        self.gradient_is_sum = resident and gradient_dtype == torch.float32
+        self.gradient = zeros(0 if self.gradient_is_sum else self.numel, gradient_dtype, on_host=not resident)
+        held_apart = not resident and not unit.placement.on_host
+        self.device_copy = zeros(self.numel, unit.placement.dtype, on_host=False) if held_apart else None
+        self.device_copy_is_stale = False
+        self._format = format
+        self._store = make_store(format.state_dtypes, self.numel)
+
+        self._frozen: dict[str, Tensor] = {}
+        held = self.weights if self.device_copy is None else self.device_copy
+        for parameter in unit.parameters:
+            name, numel = parameter.shard.name, parameter.padded_numel
+            if parameter.shard.trainable:
+                parameter.fsdp.adopt(held.narrow(0, self.starts[name], numel))
+            else:
+                self._frozen[name] = zeros(numel, parameter.fsdp.sharded.dtype, unit.placement.on_host)
+                parameter.fsdp.adopt(self._frozen[name])
+
+    def update(self, chunk: slice, step: AdamStep) -> None:
+        with self._store.window(chunk) as state:
+            self._format.update(self.weights[chunk], self.gradient[chunk], state, step, chunk.start)
+        self.device_copy_is_stale = True
+
+    def update_resident(self, step: AdamStep) -> None:
+        if self.numel and uses_twin("adam", self.weights.device):
+            with self._store.window(slice(0, self.numel)) as state:
+                self._format.update_with_twin(self.weights, self.gradient, state, step)
+        else:
+            for chunk in chunks(self.numel):
+                self.update(chunk, step)
+
+    def release_gradient(self) -> None:
+        if self.gradient_is_sum:
+            self.gradient = self.gradient.new_empty(0)
+
+    def read(self, shard: Shard, field: Field, chunk: Box) -> Tensor:
+        if not shard.trainable:
+            return self._frozen[shard.name][shard.box.flat_range(chunk)].view(chunk.sizes).to("cpu", copy=True)
+        values = torch.empty(chunk.sizes)
+        for part, flat in self._parts(shard, chunk):
+            with self._store.window(flat, modify=False) as state:
+                values.view(-1)[part] = self._format.read(field, self.weights[flat], state)
+        return values
+
+    def write(self, shard: Shard, field: Field, chunk: Box, values: Tensor) -> None:
+        values = values.reshape(-1)
+        if not shard.trainable:
+            self._frozen[shard.name][shard.box.flat_range(chunk)] = values
+            return
+        for part, flat in self._parts(shard, chunk):
+            with self._store.window(flat) as state:
+                given = values[part].to(self.weights.device, torch.float32)
+                self._format.write(field, self.weights[flat], state, given)
+        self.device_copy_is_stale = True
+
+    def _parts(self, shard: Shard, chunk: Box) -> Iterator[tuple[slice, slice]]:
+        """Bounded parts of `chunk`: where each lies in the chunk, and in the flat arrays."""
+        start = self.starts[shard.name]
+        for part in chunk.row_chunks(CHUNK_NUMEL):
+            in_shard = shard.box.flat_range(part)
+            yield chunk.flat_range(part), slice(start + in_shard.start, start + in_shard.stop)

@@ -1,0 +1,1 @@
+"""A trained model on one device, and text from it."""

@@ -1,0 +1,118 @@
+"""Loads a model for inference: on the accelerator as far as it fits, then on the host, and else not at all."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_ext.distributed.shard import Box
+from torchtitan_ext.inference.rebuild import rebuild
+from torchtitan_ext.inference.trained import Rows, TrainedModel
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.device import select_device
+from torchtitan_ext.machine.progress import track
+from torchtitan_ext.models.decoder import Decoder, meta_module
+from torchtitan_ext.nn.lora import NF4Linear
+
+logger = logging.getLogger(__name__)
+
+_USABLE_SHARE = 0.85  # of the free memory; activations and the allocator need the rest
+
+
+@dataclass(frozen=True)
+class Room:
+    """Where inference runs, and the memory that is free for it."""
+
+    device: torch.device
+    device_bytes: int
+    host_bytes: int = 0  # beside `device_bytes`, so none when the device is the CPU
+
+    @classmethod
+    def measure(cls) -> "Room":
+        device, host_bytes = select_device("auto", 0), host.available_memory_bytes()
+        if device.type == "cpu":
+            return cls(device, host_bytes)
+        return cls(device, torch.get_device_module(device).mem_get_info(device)[0], host_bytes)
+
+
+def load_for_inference(model: TrainedModel, room: Room, context_tokens: int) -> Decoder:
+    """In fp32 if all of it fits on the device, and in bf16 otherwise."""
+    args = model.args
+    cache_numel = 2 * args.n_layers * args.n_kv_heads * args.head_dim * context_tokens
+    # Beside the cache: the prompt's pass through an MLP, and one weight that is on its way in.
+    largest_numel = max(each.numel for each in model.spec.parameters.values())
+    working_numel = cache_numel + 3 * context_tokens * args.ffn_dim + 2 * largest_numel
+    device_bytes, host_bytes = _USABLE_SHARE * room.device_bytes, _USABLE_SHARE * room.host_bytes
+    dtype = torch.float32 if 4 * (args.parameter_count + working_numel) <= device_bytes else torch.bfloat16
+
+    module, places = place(model, room.device, dtype, device_bytes - dtype.itemsize * working_numel, host_bytes)
+    if places["nowhere"]:
+        count = places["nowhere"]
+        logger.warning("%d weights do not fit in memory, and are read again for each token: very slow.", count)
+    elif places["host"]:
+        logger.info("A part of the model stays in host memory, and is copied to the device for each token.")
+    return module
+
+
+def place(
+    model: TrainedModel, device: torch.device, dtype: torch.dtype, device_bytes: float = 0, host_bytes: float = 0
+) -> tuple[Decoder, Counter[str]]:
+    """The module, and how many of its weights are held on the "device", on the "host" and "nowhere"."""
+    keeps_nf4 = dtype.itemsize * model.args.parameter_count > device_bytes
+    module, model = rebuild(model, device, dtype) if model.spec.rewrites else (meta_module(model.args), model)
+    names = defaultdict(list)  # a tied weight has two
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+
+    free_bytes, places = {"device": device_bytes, "host": host_bytes}, Counter[str]()
+    for name, *other_names in track(names.values(), "Loading weights"):
+        weight = model.spec.parameters[name]
+        own_dtype = torch.float32 if name.endswith(NF4Linear.STORED_LEAVES) else dtype
+        is_compact = keeps_nf4 and weight.storage == "nf4"
+        size_bytes = weight.stored_bytes if is_compact else weight.numel * own_dtype.itemsize
+        where = next((where for where, free in free_bytes.items() if size_bytes <= free), "nowhere")
+        where = "device" if len(weight.shape) < 2 else where  # small, and perhaps read from outside its own module
+        places[where] += 1
+        home = device if where == "device" else torch.device("cpu")
+
+        value: Tensor | Callable[[], Tensor]
+        if where == "nowhere":
+            value = partial(_read, model, name, own_dtype, device)
+        elif is_compact:
+            chunks = [model.rows(name, chunk).to(home) for chunk in Box.whole(weight.shape).row_chunks()]
+            value = partial(_expand, chunks, dtype, device)
+        else:
+            value = _read(model, name, own_dtype, home)
+            value = value if where == "device" else partial(value.to, device)
+        free_bytes[where] = free_bytes.get(where, 0) - size_bytes
+        for each in (name, *other_names):
+            _supply(module, each, value)
+    return module.eval(), places
+
+
+def _read(model: TrainedModel, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    whole = Box.whole(model.spec.parameters[name].shape)
+    weight = torch.empty(whole.sizes, dtype=dtype, device=device)
+    for chunk in whole.row_chunks():
+        weight[chunk.slices] = model.rows(name, chunk).to(device).merged(dtype)
+    return weight
+
+
+def _expand(chunks: list[Rows], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.cat([chunk.to(device).merged(dtype) for chunk in chunks])
+
+
+def _supply(root: nn.Module, name: str, value: Tensor | Callable[[], Tensor]) -> None:
+    """Give a module its parameter: for good, or fetched for the length of each call."""
+    path, _, leaf = name.rpartition(".")
+    module = root.get_submodule(path)
+    if isinstance(value, Tensor):
+        setattr(module, leaf, nn.Parameter(value, requires_grad=False))
+        return
+    delattr(module, leaf)
+    module.register_forward_pre_hook(lambda module, _: setattr(module, leaf, value()), prepend=True)
+    module.register_forward_hook(lambda module, *_: delattr(module, leaf))

@@ -1,0 +1,63 @@
+"""A model that outside extensions have rewritten, built again for inference by those extensions."""
+
+import weakref
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_ext.distributed.layout import Layout
+from torchtitan_ext.distributed.world import World, process_group
+from torchtitan_ext.errors import UserError, first_few
+from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
+from torchtitan_ext.inference.trained import TrainedModel
+from torchtitan_ext.models.adapter_weights import AdaptedWeights
+from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4
+from torchtitan_ext.models.decoder import Decoder, meta_module
+from torchtitan_ext.models.read_back import read_spec
+from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
+from torchtitan_ext.models.weights import Overlay, WeightSource
+
+
+def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, TrainedModel]:
+    """The module on the meta device, and its parameters just as it holds them: no adapter is merged."""
+    spec, given = model.spec, model.spec.before_rewrites
+    assert model.config is not None and given is not None
+    policies, module = Policies(), meta_module(model.args)
+    policies.transforms["quantize"].append(partial(store_in_nf4, spec=given, device=device))
+    policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=given))
+    with ExitStack() as stack:
+        mesh: Any = None  # inside a run of several ranks, one rank cannot make a mesh by itself
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            stack.enter_context(process_group(device, timeout_seconds=60))
+            mesh = World(device, Layout()).mesh
+        job = JobInfo(model.config, model.args, Layout(), mesh, device, dtype, 1, lambda key, message: None)
+        for extension in extensions_of(model.config):
+            extension.contribute(policies, job)
+        for transform in (each for stage in BUILD_STAGES for each in policies.transforms[stage]):
+            transform(module)
+    for release in policies.at_exit:
+        weakref.finalize(module, release)
+
+    found = read_spec(module, spec).shapes
+    if changed := [name for name in found | spec.shapes if found.get(name) != spec.shapes.get(name)]:
+        raise UserError(
+            f"{extension_names(spec)} no longer makes the model that was trained: it differs in {first_few(changed)}. "
+            "Use the extension as it was in that run."
+        )
+    base: WeightSource = AdaptedWeights(model.weights, model.args, seed=0)
+    base = reduce(lambda inner, wrap: wrap(inner), policies.weight_sources, base)
+    held = {
+        name: spec.parameters.get(name) or ParameterSpec(name, tuple(parameter.shape))
+        for name, parameter in module.named_parameters()
+    }
+    saved = {name for name in held if spec.saves_base or (name in spec.parameters and spec.is_saved(name))}
+    unmerged = replace(spec, parameters=held, adapters={})
+    return module, TrainedModel(unmerged, Overlay(base, saved, model.weights.read))
+
+
+def extension_names(spec: ModelSpec) -> str:
+    return f"The extension {' with '.join(dict.fromkeys(spec.rewrites.values()))}"

@@ -1,0 +1,167 @@
+"""The weights that a run ended with, as its spec describes them: those that it saved, and the base's for the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.checkpoint.reader import SavedCheckpoint, open_checkpoint
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.sections.data import DataOptions
+from torchtitan_ext.data.chat import template_for, with_template
+from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.distributed.shard import Box
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.inference.outside import import_run
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import FAMILIES
+from torchtitan_ext.models.hf.hub import ModelFiles
+from torchtitan_ext.models.hf.weights import HuggingFaceWeights
+from torchtitan_ext.models.random_weights import RandomWeights
+from torchtitan_ext.models.spec import ADAPTER_LEAVES, ModelSpec
+from torchtitan_ext.models.weights import Overlay, WeightSource
+from torchtitan_ext.nn import nf4
+
+Base = Literal["nf4", "original"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a weight, as compact as training held them."""
+
+    columns: int
+    base: Tensor  # NF4 codes, if there are scales
+    nf4_scales: Tensor | None = None
+    lora_a: Tensor | None = None
+    scaled_lora_b: Tensor | None = None
+
+    def to(self, device: torch.device) -> Rows:
+        extras = (
+            part if part is None else part.to(device) for part in (self.nf4_scales, self.lora_a, self.scaled_lora_b)
+        )
+        return Rows(self.columns, self.base.to(device), *extras)
+
+    def merged(self, dtype: torch.dtype) -> Tensor:
+        """Summed in fp32, and rounded once."""
+        weight = self.base if self.nf4_scales is None else nf4.dequantize(self.base, self.nf4_scales, self.columns)
+        if self.lora_a is not None and self.scaled_lora_b is not None:
+            weight = torch.addmm(weight.float(), self.scaled_lora_b, self.lora_a)
+        return weight.to(dtype)
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    spec: ModelSpec
+    weights: WeightSource  # a frozen one is as its source has it, and `rows` makes it what training held
+    adapters: Mapping[str, Tensor] = field(default_factory=dict)
+    config: Config | None = None  # of the run, if its outside extensions are needed to build the model
+
+    @property
+    def args(self) -> ModelArgs:
+        return self.spec.args
+
+    def is_quantized(self, name: str) -> bool:
+        return self.spec.parameters[name].storage == "nf4"
+
+    def rows(self, name: str, chunk: Box) -> Rows:
+        """`chunk` holds whole rows."""
+        parameter, stored = self.spec.parameters[name], self.weights.read(name, chunk)
+        columns, layer = math.prod(chunk.sizes[1:]), parameter.module
+        if parameter.storage == "nf4":
+            rows = Rows(columns, *nf4.quantize(stored))
+        else:
+            rows = Rows(
+                columns, stored if parameter.storage == "float32" else stored.to(getattr(torch, parameter.storage))
+            )
+        if layer not in self.spec.adapters or name != f"{layer}.weight":
+            return rows
+        a, b = (self.adapters[f"{layer}.{leaf}"] for leaf in ADAPTER_LEAVES)
+        return replace(rows, lora_a=a, scaled_lora_b=b[chunk.slices[0]] * self.spec.adapters[layer].scale)
+
+
+def saved_architecture(checkpoint: SavedCheckpoint) -> ModelArgs:
+    """With a context that is at least as long as the sequences that it was trained on."""
+    args = checkpoint.manifest.model_args
+    return replace(args, max_seq_len=max(args.max_seq_len, checkpoint.manifest.config.get("training.seq_len", 0)))
+
+
+def saved_spec(checkpoint: SavedCheckpoint) -> tuple[ModelSpec, Config | None]:
+    """With the run's config if the model needs its outside extensions, which are then imported."""
+    config = None if checkpoint.manifest.family in FAMILIES else import_run(checkpoint)
+    spec = replace(checkpoint.spec, args=saved_architecture(checkpoint))
+    return spec, config or (import_run(checkpoint, spec.rewrites.values()) if spec.rewrites else None)
+
+
+def saved_adapters(checkpoint: SavedCheckpoint) -> dict[str, Tensor]:
+    """Empty unless the run had adapters."""
+    matrices = (each for each in checkpoint.spec.parameters.values() if each.role == "adapter")
+    return {each.name: checkpoint.read(each.name, Box.whole(each.shape)).float() for each in matrices}
+
+
+def saved_tokenizer(checkpoint: SavedCheckpoint) -> Tokenizer:
+    """After chats, it stops at the token that was trained to end a turn."""
+    tokenizer = load_tokenizer(checkpoint.path / "tokenizer")
+    if was_tuned_on_chats(checkpoint):
+        return with_template(tokenizer, template_for(tokenizer, DataOptions()))
+    return tokenizer
+
+
+def was_tuned_on_chats(checkpoint: SavedCheckpoint) -> bool:
+    # An extension's data set has a name of its own, but only chats are packed.
+    manifest = checkpoint.manifest
+    return manifest.config.get("training.dataset") == "sft" or "data.packing" in manifest.data_identity
+
+
+def is_qlora(checkpoint: SavedCheckpoint) -> bool:
+    return any(each.storage == "nf4" for each in checkpoint.spec.parameters.values())
+
+
+def trained_model(checkpoint: SavedCheckpoint, base: Base | None = None, base_path: str | None = None) -> TrainedModel:
+    """By default the base is as training saw it. `base_path` says where it has been moved to."""
+    spec, config = saved_spec(checkpoint)
+    if base == "nf4" and not is_qlora(checkpoint):
+        raise UserError(f"{checkpoint.path} was not trained on an NF4 base. Leave out --base nf4.")
+    if spec.saves_base:
+        if base or base_path:
+            raise UserError(f"{checkpoint.path} is a whole model, with no base. Leave out --base and --base-path.")
+        if not is_qlora(checkpoint):  # whose codes go by other names
+            checkpoint.check_weights(spec.shapes)
+        return TrainedModel(spec, checkpoint, saved_adapters(checkpoint), config)
+    frozen = reopen(checkpoint.manifest.base_weights or {}, spec.args, base_path)
+    if base == "original":
+        spec = spec.frozen(name for name in spec.parameters if not spec.is_saved(name))
+    return TrainedModel(spec, Overlay(frozen, checkpoint.shapes, checkpoint.read), saved_adapters(checkpoint), config)
+
+
+def reopen(origin: dict[str, Any], args: ModelArgs, moved_to: str | None = None) -> WeightSource:
+    """The weights that a `WeightSource.origin` describes. Refuses them if their content has changed."""
+    fix = "If the base model is elsewhere now, give its place with --base-path."
+    source: WeightSource
+    try:
+        match origin.get("kind"):
+            case "huggingface":
+                files = ModelFiles(moved_to) if moved_to else ModelFiles(origin["location"], origin["revision"])
+                source = HuggingFaceWeights(files, args)
+            case "checkpoint":
+                path = Path(moved_to or origin["path"]).expanduser()
+                if not path.is_dir():
+                    raise UserError(f"The folder {path} does not exist.")
+                source = open_checkpoint(path, args.n_kv_heads)
+            case "random" if not moved_to:
+                source = RandomWeights(args, origin["seed"])
+            case "random":
+                raise UserError("It is random, and made again from its seed. Leave out --base-path.")
+            case _:
+                raise UserError("The checkpoint does not say what it was.")
+    except UserError as error:
+        advice = f" {fix}" if origin.keys() & {"location", "path"} and not moved_to else ""
+        raise UserError(f"The base model of these adapters cannot be opened. {error}{advice}") from None
+    if source.origin["fingerprint"] != origin["fingerprint"]:
+        raise UserError(f"These adapters were trained on other weights than these: {source.description}. {fix}")
+    return source

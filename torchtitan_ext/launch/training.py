@@ -1,0 +1,46 @@
+"""What each rank runs: the trainer, with the planner beside it. Unlike the rest of this package, it imports torch."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.extension import is_fully_described
+from torchtitan_ext.metrics.report import StepReport
+from torchtitan_ext.planner import preflight
+from torchtitan_ext.planner.advice import explaining_out_of_memory
+from torchtitan_ext.planner.forecast import Forecast
+from torchtitan_ext.training.callbacks import Callback, Phase
+from torchtitan_ext.training.run import Run, open_run
+from torchtitan_ext.training.trainer import Trainer
+
+
+def train(config: Config, stop_requested: Callable[[], bool] = lambda: False) -> None:
+    """Train as one rank. Once `stop_requested` is true on any rank, all finish the step, save and return."""
+    ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    # The check before the launch could not see what an extension only does to the module.
+    check = None if is_fully_described(config) else partial(preflight.check, config, ranks, local_ranks)
+    with explaining_out_of_memory(config, "loading the model"), open_run(config, check) as run:
+        PlannedTrainer(run, stop_requested).loop()
+
+
+class PlannedTrainer(Trainer):
+    """Logs the predicted peaks beside the measured ones, and says what to try if memory runs out."""
+
+    def __init__(self, run: Run, stop_requested: Callable[[], bool] = lambda: False) -> None:
+        super().__init__(run, stop_requested, [_Planner(run)])
+
+
+class _Planner(Callback):
+    def __init__(self, run: Run) -> None:
+        self._config, self._forecast = run.config, Forecast(run.config, run.world.device, run.world.rank)
+
+    def around_loop(self) -> AbstractContextManager[object]:
+        return self._forecast
+
+    def around_phase(self, phase: Phase) -> AbstractContextManager[object]:
+        return explaining_out_of_memory(self._config, phase)
+
+    def after_report(self, report: StepReport) -> None:
+        self._forecast.compare(report)

@@ -1,0 +1,67 @@
+"""What a run asks of the machine that is not an operator of torch's.
+
+The planner traces a run on a machine that is not there. It takes torch's operators over by a dispatch mode, and these
+by `using_resources`.
+"""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.machine.cards import has_bf16, has_float8
+from torchtitan_ext.machine.state_file import StateFile
+
+HUGE_PAGE_BYTES = 2 * 2**20
+
+
+class Resources:
+    def has_float8_matmul(self, device: torch.device) -> bool:
+        return device.type == "cuda" and has_float8(_architecture(device))
+
+    def has_bf16_units(self, device: torch.device) -> bool:
+        return device.type != "cuda" or has_bf16(_architecture(device))
+
+    def pages(self, size_bytes: int) -> Tensor:
+        """Zero bytes that share no page with anything else, on huge pages if the system has them."""
+        # The gap is never touched. Without it, arrays that lie a power of two apart are updated at half the speed.
+        pages = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes)
+        return torch.frombuffer(pages, dtype=torch.uint8, count=size_bytes).zero_()  # now, so that a lack shows at once
+
+    def update_threads(self, count: int) -> Executor:
+        """For the host's kernels, which work in place."""
+        return ThreadPoolExecutor(count, thread_name_prefix="host-update")
+
+    def state_file(self, folder: Path, setting: str) -> StateFile:
+        return StateFile(folder, setting)
+
+
+def _architecture(device: torch.device) -> str:
+    if torch.version.hip:
+        card: Any = torch.cuda.get_device_properties(device)
+        return card.gcnArchName
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+_in_use = Resources()
+
+
+def resources() -> Resources:
+    return _in_use
+
+
+@contextlib.contextmanager
+def using_resources(others: Resources) -> Iterator[None]:
+    global _in_use
+    before, _in_use = _in_use, others
+    try:
+        yield
+    finally:
+        _in_use = before

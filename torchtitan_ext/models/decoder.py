@@ -1,0 +1,71 @@
+"""What the models of all families have in common. It is for one device: sharding and the rest come from outside."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.rope import rope_angles
+
+
+class Decoder(nn.Module):
+    def __init__(self, args: ModelArgs, blocks: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.args = args
+        self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
+        if args.tie_embeddings:
+            self.output.weight = self.tok_embeddings.weight
+
+    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Logits for (batch, tokens). `positions`, on the host, restart from 0 at each packed example."""
+        rope = rope_angles(self.args, tokens.shape[1]).to(tokens.device)
+        return self.logits(self.hidden_states(tokens, rope if positions is None else rope[positions], positions))
+
+    def hidden_states(self, tokens: Tensor, rope: Tensor, positions: Tensor | None = None) -> Tensor:
+        x = self.tok_embeddings(tokens)
+        for block in self.layers:
+            x = block(x, rope, positions)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.output(self.norm(hidden))
+
+    # The parts by what they do. The attributes above have torchtitan's names, which checkpoints keep.
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.tok_embeddings
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.layers
+
+    @property
+    def final_norm(self) -> nn.RMSNorm:
+        return self.norm
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.output
+
+
+def meta_module(args: ModelArgs) -> Decoder:
+    """The family's plain model, with no memory behind it."""
+    with torch.device("meta"), _WithoutInit():
+        return family_named(args.family).module(args)
+
+
+class _WithoutInit(TorchFunctionMode):
+    """Drawing no values on the meta device would still be most of the time that a module takes to make."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == nn.init.__name__:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})

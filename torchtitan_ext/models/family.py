@@ -1,0 +1,85 @@
+"""What makes a family of models. Imports no torch; a family should do that inside `block`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.spec import BLOCKS, EMBEDDING_WEIGHT, FINAL_NORM, HEAD_WEIGHT, ModelSpec, ParameterSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from torchtitan_ext.models.decoder import Decoder
+
+
+class ModelFamily:
+    """An embedding, blocks, a final norm and a head. A family must give `flavors`, `block` and `block_parameters`."""
+
+    flavors: Mapping[str, Mapping[str, ModelArgs]] = {}  # by model.name, and then by model.flavor
+    args_type: type[ModelArgs] = ModelArgs  # a subclass may have more fields, if JSON can hold them
+    model_types: tuple[str, ...] = ()  # of the Hugging Face models that it loads, as config.json names them
+
+    # For tensor parallel: the modules of a block that need all the tokens, and how many arguments each is called with.
+    whole_sequence_modules: Mapping[str, int] = {}
+
+    def block(self, args: ModelArgs, layer: int) -> nn.Module:
+        """Called as `block(x, rope, positions)`. If it has `CausalAttention`, nothing else may mix its tokens."""
+        raise NotImplementedError
+
+    def block_parameters(self, args: ModelArgs, layer: int) -> Iterable[ParameterSpec]:
+        """With their names within the block, here and in Hugging Face."""
+        raise NotImplementedError
+
+    def module(self, args: ModelArgs) -> Decoder:
+        from torchtitan_ext.models.decoder import Decoder
+
+        return Decoder(args, (self.block(args, layer) for layer in range(args.n_layers)))
+
+    def spec(self, args: ModelArgs) -> ModelSpec:
+        table, head_std = (args.vocab_size, args.dim), args.dim**-0.5
+        embedding = ParameterSpec(
+            EMBEDDING_WEIGHT, table, "embedding", "model.embed_tokens.weight", split_dim=0, init_std=1.0
+        )
+        norm = ParameterSpec(f"{FINAL_NORM}.weight", (args.dim,), "norm", "model.norm.weight", init_mean=1.0)
+        head = ParameterSpec(
+            HEAD_WEIGHT, table, "head", "lm_head.weight", split_dim=0, init_std=head_std, init_cutoff_stds=3.0
+        )
+        if args.tie_embeddings:  # any larger, and a narrow model starts out sure that each token is followed by itself
+            embedding = replace(embedding, init_std=min(0.02, head_std), init_cutoff_stds=3.0)
+        blocks = [
+            replace(
+                each,
+                name=f"{BLOCKS}.{layer}.{each.name}",
+                hf_name=each.hf_name and f"model.layers.{layer}.{each.hf_name}",
+            )
+            for layer in range(args.n_layers)
+            for each in self.block_parameters(args, layer)
+        ]
+        return ModelSpec(args, {}).with_parameters([embedding, *blocks, norm, *([] if args.tie_embeddings else [head])])
+
+    def activations_per_token(self, args: ModelArgs) -> tuple[int, int]:
+        """At least so many values are kept by a trained block for backward: outside its MLP, and in it."""
+        return args.dim, 0
+
+    def flavor_name(self, name: str, flavor: str) -> tuple[str, str]:
+        """Its keys in `flavors`, from any other spelling."""
+        return name, flavor
+
+    def published(self, hub_id: str) -> ModelArgs | None:
+        """The sizes of a well-known model, so that planning it needs no download."""
+        return None
+
+    def from_hf_config(self, config: Mapping[str, Any]) -> ModelArgs:
+        """Raises `UserError`, with a clause that says what cannot be loaded, for a setting that it does not compute."""
+        raise NotImplementedError
+
+    def hf_config(self, args: ModelArgs) -> dict[str, Any]:
+        """config.json, but for the dtype."""
+        raise UserError(
+            f"The family {type(self).__name__} has no Hugging Face form, so its models cannot be exported. "
+            "`torchtitan-ext generate` runs them as they are. To export them, give the family `hf_config`."
+        )

@@ -1,0 +1,34 @@
+"""How Hugging Face and PEFT name a parameter and order its rows: the one conversion, for loading and export."""
+
+from collections.abc import Sequence
+
+from torchtitan_ext.models.spec import HEAD, ModelSpec, ParameterSpec
+
+HF_HEAD = "lm_head"
+PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
+
+
+def stored_rows(parameter: ParameterSpec, rows: range) -> Sequence[int]:
+    """Where Hugging Face keeps these rows.
+
+    Our RoPE pairs each even row of a query or key head with the next; theirs pairs the head's two halves.
+    """
+    if (size := parameter.rope_head_dim) is None:
+        return rows
+    return [row - row % size + row % size // 2 + row % 2 * size // 2 for row in rows]
+
+
+def hf_layer(spec: ModelSpec, layer: str) -> str | None:
+    """The name of one of the family's modules that has a weight."""
+    if layer == HEAD:  # which has none of its own if it is tied
+        return HF_HEAD
+    weight = spec.args.spec.parameters.get(f"{layer}.weight")
+    return weight.hf_name.rpartition(".")[0] if weight and weight.hf_name else None
+
+
+def peft_tensor_name(spec: ModelSpec, parameter: ParameterSpec) -> str:
+    """Of an adapter's matrix, or of a weight that is saved whole beside the adapters."""
+    if parameter.role != "adapter":
+        return f"{PEFT_PREFIX}{parameter.hf_name}"
+    return f"{PEFT_PREFIX}{hf_layer(spec, parameter.module)}.lora_{parameter.name[-1].upper()}.weight"

@@ -1,0 +1,179 @@
+"""Which parameters a model has, how each is stored, and which are trained. Imports no torch.
+
+A family makes the spec of its plain model, and extensions amend it. Planning, loading, saving, exporting and generating
+all read the result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torchtitan_ext.models.args import ModelArgs
+
+# The modules that every family has, by torchtitan's names.
+EMBEDDING, BLOCKS, FINAL_NORM, HEAD = "tok_embeddings", "layers", "norm", "output"
+EMBEDDING_WEIGHT, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+
+ADAPTER_LEAVES = ("lora_a", "lora_b")
+
+Role = Literal["embedding", "attention", "mlp", "norm", "head", "adapter", "other"]
+Storage = Literal["float32", "bfloat16", "float16", "nf4"]
+_BYTES: dict[Storage, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "nf4": 4.5 / 8}
+
+
+def block_of(name: str) -> int | None:
+    """The block that a parameter or a module is in."""
+    top, number, *_ = *name.split(".", 2), ""
+    return int(number) if top == BLOCKS and number.isdecimal() else None
+
+
+def name_in_block(name: str) -> str:
+    return name.split(".", 2)[2] if name.count(".") > 1 else ""
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    name: str
+    shape: tuple[int, ...]
+    role: Role = "other"
+    hf_name: str | None = None
+    rope_head_dim: int | None = None  # if its rows are heads that RoPE rotates, which Hugging Face orders otherwise
+    split_dim: int | None = None  # by tensor parallel: 0 for its outputs, 1 for its inputs
+    # Random starting values are normal, and may be cut off so many deviations from the mean.
+    init_mean: float = 0.0
+    init_std: float = 0.0
+    init_cutoff_stds: float | None = None
+
+    is_trained: bool = True
+    storage: Storage = "float32"  # of a frozen one. How a trained one is stored is the engine's to say
+    is_added: bool = False  # by an extension, which gives its starting values; the base model gives the others
+
+    @property
+    def block(self) -> int | None:
+        return block_of(self.name)
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_bytes(self) -> float:
+        return self.numel * _BYTES[self.storage]
+
+    @property
+    def is_block_matrix(self) -> bool:
+        """Whether it is the weight of one of a block's linear layers."""
+        return self.role in ("attention", "mlp") and len(self.shape) == 2
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Adds `scale` x B A x to a linear layer's output."""
+
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    args: ModelArgs
+    parameters: Mapping[str, ParameterSpec]  # by name. A tied head has none of its own
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by the name of the linear layer
+    saves_base: bool = (
+        True  # if false, a checkpoint leaves out the base model's frozen weights, and says where they are
+    )
+
+    # The settings that a resumed run must keep, by key. A new run that starts from this one may change the second kind.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    storage_settings: Mapping[str, Any] = field(default_factory=dict)
+
+    # The modules that an outside extension has replaced, hooked or added to, each with that extension's "module:Class".
+    # What such a module computes is known only to the extension. `before_rewrites` is the model that it was given.
+    rewrites: Mapping[str, str] = field(default_factory=dict)
+    before_rewrites: ModelSpec | None = None
+
+    def with_parameters(self, parameters: Iterable[ParameterSpec]) -> ModelSpec:
+        """With these added, or in place of those of the same names."""
+        return replace(self, parameters={**self.parameters, **{each.name: each for each in parameters}})
+
+    def frozen(self, names: Iterable[str], storage: Storage = "float32") -> ModelSpec:
+        return self.with_parameters(replace(self.parameters[name], is_trained=False, storage=storage) for name in names)
+
+    def with_adapters(self, layers: Iterable[str], adapter: Adapter) -> ModelSpec:
+        adapters, matrices = dict.fromkeys(layers, adapter), []
+        for layer in adapters:
+            weight = self.parameters[f"{layer}.weight"]
+            a, b = (f"{layer}.{leaf}" for leaf in ADAPTER_LEAVES)
+            matrices += [
+                ParameterSpec(a, (adapter.rank, weight.shape[1]), "adapter", is_added=True),
+                ParameterSpec(b, (weight.shape[0], adapter.rank), "adapter", None, weight.rope_head_dim, is_added=True),
+            ]
+        return replace(self.with_parameters(matrices), adapters={**self.adapters, **adapters})
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: each.shape for name, each in self.parameters.items()}
+
+    @cached_property
+    def blocks(self) -> list[list[ParameterSpec]]:
+        by_block: list[list[ParameterSpec]] = [[] for _ in range(self.args.n_layers)]
+        for each in self.parameters.values():
+            if (block := each.block) is not None:
+                by_block[block].append(each)
+        return by_block
+
+    @property
+    def head(self) -> ParameterSpec:
+        return self.parameters.get(HEAD_WEIGHT) or self.parameters[EMBEDDING_WEIGHT]
+
+    def is_saved(self, name: str) -> bool:
+        """Whether a checkpoint holds this parameter."""
+        return self.saves_base or self.parameters[name].is_trained or self.parameters[name].is_added
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, by torchtitan's convention: no recomputation, and attention not halved."""
+        # Each is multiplied in forward, again for its input's gradient, and a third time if it has one of its own.
+        multiplied = (each for each in self.parameters.values() if each.role != "embedding" or each is self.head)
+        args = self.args
+        attention = 12 * args.n_layers * args.n_heads * args.head_dim * seq_len
+        return 2 * sum(each.numel * (2 + each.is_trained) for each in multiplied) + attention
+
+    def as_json(self) -> dict[str, Any]:
+        """All but `args`. A parameter's fields are left out where they have their defaults."""
+        columns = fields(ParameterSpec)[1:]
+        return {
+            "parameters": {
+                name: {c.name: getattr(each, c.name) for c in columns if getattr(each, c.name) != c.default}
+                for name, each in self.parameters.items()
+            },
+            "adapters": {layer: asdict(adapter) for layer, adapter in self.adapters.items()},
+            "saves_base": self.saves_base,
+            "settings": dict(self.settings),
+            "storage_settings": dict(self.storage_settings),
+            "rewrites": dict(self.rewrites),
+            "before_rewrites": self.before_rewrites and self.before_rewrites.as_json(),
+        }
+
+    @classmethod
+    def from_json(cls, args: ModelArgs, recorded: Mapping[str, Any]) -> ModelSpec:
+        parameters = {
+            name: ParameterSpec(name, **{**values, "shape": tuple(values["shape"])})
+            for name, values in recorded["parameters"].items()
+        }
+        adapters = {layer: Adapter(**values) for layer, values in recorded["adapters"].items()}
+        before = recorded["before_rewrites"] and cls.from_json(args, recorded["before_rewrites"])
+        return cls(args, **{**recorded, "parameters": parameters, "adapters": adapters, "before_rewrites": before})

@@ -1,0 +1,1 @@
+"""FSDP, tensor parallel and pipeline parallel, applied to a model."""

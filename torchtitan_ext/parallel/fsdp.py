@@ -1,0 +1,147 @@
+"""Applying FSDP2 to a stage, at every size: on one rank it still brings offload and mixed precision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as ShardedOnDim
+
+from torchtitan_ext.distributed.internals import FSDPGroup, FSDPParameter
+from torchtitan_ext.distributed.shard import Box, Shard
+from torchtitan_ext.distributed.world import World
+from torchtitan_ext.models.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where FSDP holds a unit's shards, and the dtype of those that are trained."""
+
+    policy: OffloadPolicy = field(default_factory=OffloadPolicy)
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.policy, CPUOffloadPolicy)
+
+
+@dataclass(frozen=True)
+class ShardedParameter:
+    shard: Shard
+    fsdp: FSDPParameter
+    is_tensor_replicated: bool
+
+    @property
+    def padded_numel(self) -> int:
+        return self.fsdp.padded_shape.numel()
+
+
+@dataclass(frozen=True)
+class ShardedUnit:
+    module: FSDPModule
+    layer: int | None  # None for the embedding and the output
+    placement: Placement
+    group: FSDPGroup
+    parameters: list[ShardedParameter]
+    gathers_as_stored: bool = False  # with no cast
+
+    def sum_gradients_in_fp32(self) -> None:
+        """For weights that one forward uses many times: autograd would add up their gradients in bf16."""
+
+        def widen() -> None:
+            for parameter in self.parameters:
+                if parameter.shard.trainable:
+                    parameter.fsdp.gathered.grad_dtype = torch.float32  # type: ignore[attr-defined]
+
+        self.group.after_first_gather(widen)
+
+
+def shard_stage(
+    stage: nn.Module,
+    model: Decoder,
+    world: World,
+    place: Callable[[int | None], Placement],
+    compute_dtype: torch.dtype,
+    reshard_after_forward: str,
+) -> list[ShardedUnit]:
+    """Shard `stage.units`, which are made of `model`'s modules. Returns those with parameters, in forward order."""
+    units: list[Any] = list(stage.get_submodule("units").children())
+    blocks = [unit for unit in units if unit.layer is not None]
+    # The last block's backward comes next, so freeing it would only mean gathering it again.
+    kept_gathered = {"never": blocks, "default": blocks[-1:], "always": []}[reshard_after_forward]
+
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+
+    def apply(module: nn.Module, own: list[nn.Module], layer: int | None, reshard: bool) -> ShardedUnit:
+        placement = place(layer)
+        modules = nn.ModuleList(own)
+        own_names = [names[id(parameter)] for parameter in modules.parameters()]
+        for parameter in modules.parameters():
+            if parameter.requires_grad and parameter.dtype != placement.dtype:
+                torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to(placement.dtype)))
+        # Quantised data must not be cast; the adapters beside it cast themselves.
+        as_stored = any(getattr(inner, "gathers_as_stored", False) for inner in modules.modules())
+        precision = MixedPrecisionPolicy(
+            param_dtype=None if as_stored else compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
+        fully_shard(
+            module,
+            mesh=world.fsdp_mesh,
+            mp_policy=precision,
+            offload_policy=placement.policy,
+            reshard_after_forward=reshard,
+        )
+        sharded, group = cast(FSDPModule, module), FSDPGroup(module)
+        if world.layout.data_ranks > 1:  # the loss is already divided by the whole step's tokens
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        for managed in group.parameters:
+            if managed.is_wrapped:  # otherwise each tensor-parallel part would get a float8 scale of its own
+                managed.scale_over(world.weight_mesh)
+        if world.layout.pipeline > 1 and group.parameters:
+            # FSDP2 orders gathers after compute once per forward, but a pipeline runs one backward after another.
+            # A gather could then reuse the memory of float8 scales that the earlier one still reads.
+            group.before_gather(lambda: torch.get_device_module(world.device).current_stream().record_event())
+        name_of = dict(zip(map(id, modules.parameters()), own_names, strict=True))  # FSDP has replaced each one
+        described = [_describe(parameter, name_of[id(parameter.sharded)], world) for parameter in group.parameters]
+        casts = any(
+            managed.is_wrapped or not (as_stored or managed.sharded.dtype == compute_dtype)
+            for managed in group.parameters
+        )
+        return ShardedUnit(sharded, layer, placement, group, described, gathers_as_stored=not casts)
+
+    # A tied matrix must be in one group, so both ends are left to the root, which stays gathered for the step.
+    alone = blocks if model.args.tie_embeddings else units
+    sharded_units = [apply(unit, [unit], unit.layer, unit not in kept_gathered) for unit in alone]
+    for unit in sharded_units:
+        if unit.layer is None:  # a lookup needs no weights for its gradient, and the loss makes its own in forward
+            unit.module.set_unshard_in_backward(False)
+    root = apply(stage, [unit for unit in units if unit not in alone], None, reshard=False)
+    if root.parameters:
+        sharded_units.insert(0, root)
+
+    for earlier, later in pairwise(unit.module for unit in sharded_units):
+        earlier.set_modules_to_forward_prefetch([later])
+        later.set_modules_to_backward_prefetch([earlier])
+    # Left to guess, the first unit would prefetch another micro-batch's last one under a pipeline, and FSDP2 frees
+    # such an unused gather while it is still in flight.
+    first = sharded_units[0].module
+    first.set_modules_to_backward_prefetch([first])
+    return sharded_units
+
+
+def _describe(parameter: FSDPParameter, name: str, world: World) -> ShardedParameter:
+    sharded = cast(DTensor, parameter.sharded)
+    layout, shape = world.layout, tuple(sharded.shape)
+    box = Box.whole(shape)
+    tensor_placement: Any = sharded.placements[-1] if layout.tensor > 1 else None
+    if is_split := isinstance(tensor_placement, ShardedOnDim):
+        box = box.chunk(tensor_placement.dim, layout.tensor, world.index("tensor"))
+    box = box.chunk(0, layout.shard, world.index("shard"))
+    is_first_replica = world.index("replicate") == 0 and (is_split or world.index("tensor") == 0)
+    shard = Shard(name, shape, box, sharded.requires_grad, is_first_replica)
+    return ShardedParameter(shard, parameter, is_tensor_replicated=layout.tensor > 1 and not is_split)

@@ -1,0 +1,89 @@
+"""Tensor parallel with sequence parallel. Between layers, each rank holds a plain tensor of its part of the tokens."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    parallelize_module,
+)
+
+from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.spec import name_in_block
+from torchtitan_ext.nn.fused_projection import Layer, fused_projection, gradient_sum_of
+from torchtitan_ext.nn.mixin import mix_in
+from torchtitan_ext.nn.norm import SequenceParallel
+
+
+def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, gather_logits: bool) -> None:
+    trained = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+    whole_sequence_modules = family_named(model.args.family).whole_sequence_modules
+    for block, parameters in zip(model.blocks, model.args.spec.blocks, strict=True):
+        plan: dict[str, ParallelStyle] = {name: _gather_tokens(count) for name, count in whole_sequence_modules.items()}
+        for each in parameters:
+            if each.is_block_matrix and each.split_dim is not None:
+                split = RowwiseParallel(output_layouts=Shard(1)) if each.split_dim else ColwiseParallel()
+                plan[name_in_block(each.module)] = split
+        parallelize_module(block, mesh, plan, src_data_rank=None)
+
+    # The loss feeds the output layer flat chunks of (tokens, dim).
+    output = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate() if gather_logits else Shard(1))
+    parallelize_module(model.head, mesh, output, src_data_rank=None)
+
+    embedding = model.embedding
+    mix_in(embedding, VocabParallel)
+    if model.args.tie_embeddings:
+        embedding.weight = model.head.weight
+    else:
+        embedding.weight = nn.Parameter(distribute_tensor(embedding.weight, mesh, [Shard(0)], src_data_rank=None))
+
+    for module in model.modules():
+        if isinstance(module, nn.RMSNorm):
+            mix_in(module, SequenceParallel)
+            module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Replicate()], src_data_rank=None))
+        elif type(module) is nn.Linear and isinstance(module.weight, DTensor) and module.bias is None:
+            mix_in(module, LocalProjection)
+
+    for name, parameter in model.named_parameters():  # each is a new one, which would be trained
+        parameter.requires_grad_(trained[name])
+
+
+def _gather_tokens(argument_count: int) -> ParallelStyle:
+    """For a module whose first argument has this rank's part of the tokens."""
+    others = (None,) * (argument_count - 1)
+    return PrepareModuleInput(input_layouts=(Shard(1), *others), desired_input_layouts=(Replicate(), *others))
+
+
+class VocabParallel(nn.Module):
+    """Mixin for an embedding. DTensor's own lookup keeps one mask per shape, which pipelining would overwrite."""
+
+    weight: DTensor
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mesh, rows = self.weight.device_mesh, self.weight.to_local()
+        index = tokens - mesh.get_local_rank() * len(rows)
+        is_mine = (index >= 0) & (index < len(rows))
+        found = F.embedding(index * is_mine, rows) * is_mine.unsqueeze(-1)
+        summed = DTensor.from_local(found, mesh, [Partial()]).redistribute(placements=[Shard(1)])
+        return summed.to_local().clone()  # FSDP hooks a module's output, which should not be a view
+
+
+class LocalProjection(nn.Module):
+    """Mixin for a split linear layer. It multiplies this rank's part itself, so that the gradient goes into its sum."""
+
+    weight: DTensor
+
+    def forward(self, x: DTensor) -> DTensor:
+        weight_sum = gradient_sum_of(self.weight)
+        if weight_sum is None or not (uses_twin("projection", x.device) and x.requires_grad):
+            return super().forward(x)
+        splits_outputs = self.weight.placements[0].is_shard(0)
+        local_x = x.to_local(grad_placements=[Partial()] if splits_outputs else None)
+        (out,) = fused_projection(local_x, [Layer(self.weight.to_local().detach(), weight_sum=weight_sum)])
+        return DTensor.from_local(out, x.device_mesh, [Shard(out.ndim - 1) if splits_outputs else Partial()])

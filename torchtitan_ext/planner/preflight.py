@@ -1,0 +1,79 @@
+"""What is settled before any rank starts. Imports no torch."""
+
+import logging
+
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.extension import is_fully_described
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.gpus import gpu_memory_bytes
+from torchtitan_ext.machine.sizes import format_size
+from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.planner.changes import changes_between
+from torchtitan_ext.planner.commands import fit_command
+from torchtitan_ext.planner.extrapolation import as_built
+from torchtitan_ext.planner.inventory import Inventory
+from torchtitan_ext.planner.known_models import model_to_plan
+from torchtitan_ext.planner.machine import describe_machine
+from torchtitan_ext.planner.search import fit
+from torchtitan_ext.planner.tracer import Tracer
+from torchtitan_ext.planner.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+
+def check(config: Config, ranks: int, local_ranks: int, spec: ModelSpec | None = None) -> None:
+    """Refuse a layout that is impossible, and a job whose lower bound on memory is more than the machine has.
+
+    `spec` is the model as it was built, if that is known.
+    """
+    work = (
+        Workload(config, spec.args, ranks, Inventory(spec)) if spec else Workload(config, model_to_plan(config), ranks)
+    )
+    if spec is None and not is_fully_described(config) and _problem(work, local_ranks):
+        with Tracer() as tracer:  # only now, since it takes seconds, and has the extensions contribute once more
+            work = as_built(tracer, work)
+    if (problem := _problem(work, local_ranks)) is None:
+        return
+    if config.planning.check == "warn":
+        logger.warning(problem)
+        return
+    machine = ["--gpus", str(local_ranks), *(["--nodes", str(ranks // local_ranks)] if ranks > local_ranks else [])]
+    raise UserError(
+        f"{problem}\nThis finds the fastest settings that fit, or says what would:\n  {fit_command(config, machine)}\n"
+        "--offload.auto does that at launch, and --plan.check warn starts the run as it is."
+    )
+
+
+def _problem(work: Workload, local_ranks: int) -> str | None:
+    config = work.config
+    floor = work.state if work.strategy.compiles else work.floor  # a compiler may keep fewer activations
+    gpu_bytes, host_bytes = gpu_memory_bytes(config.job.device), host.memory_limit_bytes()
+    needs = {"host memory": (local_ranks * (floor.host + (0 if gpu_bytes else floor.device)), float(host_bytes))}
+    if gpu_bytes:
+        needs["memory on each GPU"] = (floor.device, gpu_bytes)
+    lacks = [
+        f"at least {format_size(needed)} of {what}, and this machine has {format_size(present)}"
+        for what, (needed, present) in needs.items()
+        if needed > present
+    ]
+    if not lacks:
+        return None
+    problem = f"This job cannot fit: it needs {'; and '.join(lacks)}."
+    return problem if gpu_bytes else f"{problem} With no GPU, everything is in host memory."
+
+
+def fitting_overrides(config: Config, ranks: int) -> list[str]:
+    """The flags that `offload.auto` adds to a run on this machine."""
+    work = Workload(config, model_to_plan(config), ranks)
+    logger.info("offload.auto: searching for the fastest settings that fit")
+    with Tracer() as tracer:
+        try:
+            plan = fit(tracer, work, describe_machine(config.job.device, ranks))
+        except UserError as error:
+            command = fit_command(config, ["--gpus", str(ranks)])
+            raise UserError(f"offload.auto: {error}\nOptions such as --allow go with:\n  {command}") from None
+    changes = changes_between(config, plan.work.config)
+    for line in list(map(str, changes)) or ["the settings stay as they are"]:
+        logger.info(f"offload.auto: {line}")
+    return [change.flag for change in changes]

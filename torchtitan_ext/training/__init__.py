@@ -1,0 +1,1 @@
+"""A run on one rank: the build, the step and the loop."""

@@ -1,0 +1,128 @@
+"""From a config to a sharded model and its engine."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.protocol import Engine
+from torchtitan_ext.engine.stock import StockEngine
+from torchtitan_ext.engine.units import BlockUnit, CrossEntropy, Direct, EmbeddingUnit, LossUnit, Stage, Unit
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.extension import JobInfo, Policies
+from torchtitan_ext.machine.progress import track
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.rope import rope_angles
+from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.models.weights import Overlay, WeightSource, read_ahead
+from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
+from torchtitan_ext.optim.state import chunk_numel
+from torchtitan_ext.parallel.fsdp import Placement, ShardedUnit, shard_stage
+from torchtitan_ext.parallel.geometry import Geometry
+from torchtitan_ext.training.executor import Executor
+from torchtitan_ext.training.rewrite import Rewritten, rewrite
+
+
+@dataclass(frozen=True)
+class Built:
+    model: Decoder  # under a pipeline, the other ranks' parts stay on the meta device
+    units: list[ShardedUnit]
+    engine: Engine
+    executor: Executor
+    policies: Policies
+    rewritten_spec: ModelSpec | None = None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.rewritten_spec or self.model.args.spec
+
+    def load(self, source: WeightSource, frozen_only: bool = False) -> None:
+        """Fill this rank's shards, a few rows at a time."""
+        added = {name for name, each in self.spec.parameters.items() if each.is_added}
+        wrapped = reduce(lambda inner, wrap: wrap(inner), self.policies.weight_sources, source)
+        # A checkpoint may hold what an extension added, and then that is where it starts from.
+        held = {name for name in added if getattr(source, "shapes", {}).get(name) == self.spec.shapes[name]}
+        source = Overlay(wrapped, held, source.read)
+        shards = [shard for shard in self.engine.shards if shard.box.numel and not (frozen_only and shard.trainable)]
+        max_numel = chunk_numel(self.engine)
+        chunks = [(shard, chunk) for shard in shards for chunk in shard.box.row_chunks(max_numel)]
+        with closing(read_ahead(source, [(shard.name, chunk) for shard, chunk in chunks])) as values:
+            for shard, chunk in track(chunks, "Loading weights"):
+                try:
+                    self.engine.write(shard, "weight", chunk, next(values))
+                except KeyError:
+                    if shard.name not in added:
+                        raise
+                    raise UserError(
+                        f"An extension adds {shard.name}, but no starting values for it. Give them through "
+                        "`policies.weight_sources`."
+                    ) from None
+
+
+@contextmanager
+def build(config: Config, args: ModelArgs, geometry: Geometry, world: World) -> Iterator[Built]:
+    """Everything is allocated, and zero: weights come from `Built.load` or from a checkpoint."""
+    with rewrite(config, args, geometry, world) as rewritten, allocate(rewritten, geometry, world) as built:
+        yield built
+
+
+@contextmanager
+def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator[Built]:
+    """The second half of the build: cut the model into units, shard them, and give them to an engine."""
+    model, job, policies = rewritten.model, rewritten.job, rewritten.policies
+    config, compute_dtype = job.config, job.compute_dtype
+    own_stages = range(world.index("pipeline"), len(geometry.stages), world.layout.pipeline)
+    stages = [_cut_stage(model, index, geometry, config, world, policies) for index in own_stages]
+    place, reshard = policies.placement.value or (lambda _: Placement()), config.parallelism.reshard_after_forward
+    units = [unit for stage in stages for unit in shard_stage(stage, model, world, place, compute_dtype, reshard)]
+    if policies.reuses_block_weights:
+        for unit in units:
+            unit.sum_gradients_in_fp32()
+
+    with closing((policies.engine.value or StockEngine)(units, config.optimizer, world)) as engine:
+        executor = _make_executor(stages, job, geometry, world, policies)
+        yield Built(model, units, engine, executor, policies, rewritten.spec)
+
+
+def _cut_stage(
+    model: Decoder, index: int, geometry: Geometry, config: Config, world: World, policies: Policies
+) -> Stage:
+    units: list[Unit] = [BlockUnit(model, layer) for layer in geometry.stages[index]]
+    if index == 0:
+        units.insert(0, EmbeddingUnit(model))
+    if index == len(geometry.stages) - 1:
+        # A wrapper may read the logits after the loss.
+        cross_entropy: CrossEntropy = (
+            cross_entropy_and_gradient if policies.cross_entropy_wrappers else cross_entropy_in_place
+        )
+        for wrap in policies.cross_entropy_wrappers:
+            cross_entropy = wrap(cross_entropy)
+        chunk_tokens, gather_logits = config.training.loss_chunk_tokens, config.parallelism.disable_loss_parallel
+        units.append(LossUnit(model, cross_entropy, chunk_tokens, world.group("tensor"), gather_logits))
+    return Stage(units, index)
+
+
+def _make_executor(stages: list[Stage], job: JobInfo, geometry: Geometry, world: World, policies: Policies) -> Executor:
+    training, validation = job.config.training, job.config.validation
+    longest = max(training.seq_len, (validation.enable and validation.seq_len) or 0)
+    rope = rope_angles(job.model, longest).to(world.device)
+    if world.layout.pipeline == 1:
+        route = policies.route.value or Direct
+        return Executor(stages, rope, training.local_batch_size, policies.micro_batches_together, route)
+
+    from torchtitan_ext.training.pipeline import PipelineExecutor
+
+    shape = (
+        training.local_batch_size // geometry.pipeline_parts,
+        training.seq_len // world.layout.tensor,
+        job.model.dim,
+    )
+    hidden = torch.empty(shape, dtype=job.compute_dtype, device="meta")
+    schedule = job.config.parallelism.schedule_name
+    assert schedule is not None
+    return PipelineExecutor(stages, rope, hidden, geometry.pipeline_parts, schedule, world)

@@ -1,0 +1,231 @@
+"""Opening a run on one rank: the device, the data, the checkpoint folder and the model, cheapest check first."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torchtitan_ext.checkpoint.checkpointer import Checkpointer, Progress, RunDescription
+from torchtitan_ext.checkpoint.folder import hold_folder
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.data.batch import Batch
+from torchtitan_ext.data.chat import template_for, with_template
+from torchtitan_ext.data.feed import Feed, open_feed, open_validation
+from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.distributed.internals import NEWEST_TESTED_TORCH
+from torchtitan_ext.distributed.layout import Layout
+from torchtitan_ext.distributed.shard import Box
+from torchtitan_ext.distributed.world import World, process_group
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.export.faithful import check_parameters
+from torchtitan_ext.extension import outside_datasets
+from torchtitan_ext.kernels.twins import using_twins
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.device import device_name, has_bf16_units, pci_bus_id, select_device
+from torchtitan_ext.machine.gpus import refuse_unusable_gpus
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ModelSpec
+from torchtitan_ext.models.weights import WeightSource
+from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
+from torchtitan_ext.parallel.geometry import Geometry
+from torchtitan_ext.training.build import Built, allocate
+from torchtitan_ext.training.rewrite import rewrite
+from torchtitan_ext.training.selfcheck.choice import choose_twins
+from torchtitan_ext.training.sources import Sources
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    world: World
+    args: ModelArgs
+    geometry: Geometry
+    feed: Feed
+    held_out: Iterable[Batch] | None
+    total_steps: int
+    checkpointer: Checkpointer
+    built: Built
+    start: Progress
+
+
+@contextmanager
+def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -> Iterator[Run]:
+    """`check` may refuse the model, before its weights are fetched or allocated."""
+    with ExitStack() as stack:
+        world = stack.enter_context(_join_ranks(config))
+        dump_folder = Path(config.job.dump_folder).expanduser()
+        if world.rank == 0:
+            stack.enter_context(hold_folder(dump_folder))
+
+        sources = Sources.open(config)
+        tokenizer, args = sources.tokenizer, sources.args
+        geometry = Geometry.of(config, args, world.layout.ranks)
+        feed, held_out = _open_data(sources.config, tokenizer, geometry, world)
+        stack.enter_context(closing(feed))
+        epochs = config.training.epochs
+        total_steps = config.training.steps if epochs is None else feed.steps_for_epochs(epochs)
+
+        if feed.has_chats:  # what is saved must speak as the model was taught to
+            tokenizer = with_template(tokenizer, template_for(tokenizer, config.data))
+
+        logger.info(
+            f"Model: {args.parameter_count:,} parameters; {world.layout} on {device_name(world.device) or 'the CPU'}"
+        )
+        logger.info(f"Data: {feed.description}")
+
+        stack.enter_context(using_twins(choose_twins(config, args, world), world.device))
+        rewritten = stack.enter_context(rewrite(config, args, geometry, world))
+        if check is not None:
+            check(rewritten.spec)
+        if config.checkpoint.enable and config.checkpoint.last_save_in_hf:
+            _check_exportable(rewritten.spec)
+
+        weights = sources.starting_weights(rewritten.spec)
+        description = RunDescription(
+            architecture=args,
+            config=config.flat(),
+            data_identity=feed.identity(),
+            base_weights=weights.origin if weights else None,
+            save_tokenizer=tokenizer.save_pretrained,
+            data_source=sources.data_source,
+            was_mended_after=feed.was_mended_after,
+            spec=rewritten.spec,
+        )
+        checkpointer = stack.enter_context(Checkpointer(config.checkpoint, dump_folder, description))
+        if world.rank == 0:
+            _record_config(config, dump_folder)
+        built = stack.enter_context(allocate(rewritten, geometry, world))
+        if config.model.print_after_conversion:
+            logger.info(built.model)
+        checkpointer.check_space(built.engine)
+        weights = checkpointer.initial_weights() or weights
+        if weights and (not checkpointer.resumes or not rewritten.spec.saves_base):
+            logger.info(f"Weights: {weights.description}")
+            built.load(weights, frozen_only=checkpointer.resumes)
+            _warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, args)
+        del weights
+        start = checkpointer.load(built.engine)
+        if start.data_state is not None:
+            feed.load_state_dict(start.data_state)
+        host.return_large_blocks_when_freed()  # not before: loading is quicker when it reuses them
+
+        batch = f"{geometry.global_batch_size} x {config.training.seq_len} tokens"
+        logger.info(f"Steps: {total_steps:,} of {batch}, in {geometry.micro_batches} micro-batch(es) on each rank")
+        yield Run(config, world, args, geometry, feed, held_out, total_steps, checkpointer, built, start)
+
+
+@contextmanager
+def _join_ranks(config: Config) -> Iterator[World]:
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = select_device(config.job.device, int(os.environ.get("LOCAL_RANK", 0)))
+    refuse_unusable_gpus(config.job.device, torch_sees_none=device.type == "cpu")
+    _warn_of_the_machine(config, device)
+    if bus_id := pci_bus_id(device):
+        neighbours = (pci_bus_id(torch.device(device.type, index)) for index in range(local_ranks))
+        host.bind_to_numa_node(bus_id, list(filter(None, neighbours)))
+    torch.set_num_threads(host.threads_per_rank(local_ranks))
+    if device.type == "cpu":
+        speed_up_bf16_matmuls()
+    if config.job.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=config.job.deterministic_warn_only)
+    with process_group(device, config.comm.init_timeout_seconds):
+        world = World(device, Layout.for_ranks(config.parallelism, torch.distributed.get_world_size()))
+        world.set_timeout(config.comm.init_timeout_seconds)  # the mesh's groups begin with torch's default
+        yield world
+
+
+def _warn_of_the_machine(config: Config, device: torch.device) -> None:
+    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED_TORCH:
+        newest = ".".join(map(str, NEWEST_TESTED_TORCH))
+        logger.warning(
+            f"torch {torch.__version__} is newer than any that this release was tested on, and the engine uses parts "
+            f"of FSDP that are not public. If the run fails, install torch {newest}."
+        )
+    if config.training.mixed_precision_param == "bfloat16" and not has_bf16_units(device):
+        logger.warning(
+            f"The {device_name(device)} is older than SM 8.0, and has no units for bf16. bf16 still saves memory, but "
+            "its matmuls are slow, and attention is computed in fp32. If there is room, "
+            "--training.mixed_precision_param float32 is as fast or faster."
+        )
+
+
+def _open_data(
+    config: Config, tokenizer: Tokenizer, geometry: Geometry, world: World
+) -> tuple[Feed, Iterable[Batch] | None]:
+    training, validation = config.training, config.validation
+    rank, ranks, seed, datasets = world.data_rank, world.layout.data_ranks, config.job.seed, outside_datasets(config)
+    feed = open_feed(
+        config.data,
+        tokenizer,
+        seq_len=training.seq_len,
+        global_batch_size=geometry.global_batch_size,
+        rank=rank,
+        ranks=ranks,
+        seed=seed,
+        datasets=datasets,
+        validation=validation,
+    )
+    if not validation.enable:
+        return feed, None
+    return feed, open_validation(
+        validation,
+        config.data,
+        tokenizer,
+        seq_len=validation.seq_len or training.seq_len,
+        local_batch_size=validation.local_batch_size or training.local_batch_size,
+        rank=rank,
+        ranks=ranks,
+        seed=seed,
+        datasets=datasets,
+    )
+
+
+def _check_exportable(spec: ModelSpec) -> None:
+    try:
+        check_parameters(spec)
+    except UserError as error:
+        raise UserError(f"checkpoint.last_save_in_hf: {error} Use --checkpoint.last_save_in_hf false.") from None
+
+
+def _record_config(config: Config, dump_folder: Path) -> None:
+    if config.job.description:
+        logger.info(f"Job: {config.job.description}")
+    text = json.dumps(config.flat(), indent=2)
+    if config.job.print_config:
+        logger.info(text)
+    for name in {"config.json", config.job.save_config_file or "config.json"}:
+        try:
+            (dump_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (dump_folder / name).write_text(text + "\n")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {dump_folder / name}: {error.strerror}. Choose another folder with --job.dump_folder."
+            ) from None
+
+
+def _warn_of_untrained_tokens(ids: Sequence[int], tokenizer: Tokenizer, weights: WeightSource, args: ModelArgs) -> None:
+    """A base model may never have seen its chat tokens. Their embeddings are then near zero, or all alike."""
+    if not ids:
+        return
+    table = Box.whole((args.vocab_size, args.dim))
+
+    def rows(numbers: Iterable[int]) -> torch.Tensor:
+        return torch.cat([weights.read(EMBEDDING_WEIGHT, table.narrow(0, row, 1)) for row in numbers]).float()
+
+    markers = rows(ids)
+    typical_norm = rows(range(0, args.vocab_size, max(1, args.vocab_size // 64))).norm(dim=1).median()
+    to_nearest = torch.cdist(markers, markers).fill_diagonal_(torch.inf).amin(1)
+    is_untrained = torch.minimum(markers.norm(dim=1), to_nearest) < 0.05 * typical_norm
+    if untrained := [tokenizer.decode([token]) for token, flag in zip(ids, is_untrained, strict=True) if flag]:
+        logger.warning(
+            f"The chat template uses {', '.join(untrained)}, whose embeddings look untrained in this model, and frozen "
+            "embeddings cannot learn them. Start from the instruct model, or use --data.chat_template plain."
+        )

@@ -1,0 +1,188 @@
+"""For each twin, a small computation through the functions that training calls. It gives its results by name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_ext.config.sections.training import OptimizerOptions
+from torchtitan_ext.kernels.matmul import add_product
+from torchtitan_ext.kernels.twins import Twin, uses_twin
+from torchtitan_ext.nn import nf4
+from torchtitan_ext.nn.attention import causal_attention
+from torchtitan_ext.nn.cross_entropy import cross_entropy_in_place
+from torchtitan_ext.nn.lora import NF4Linear, add_adapter
+from torchtitan_ext.nn.norm import add_and_normalize, normalize
+from torchtitan_ext.nn.projection import project
+from torchtitan_ext.nn.rope import rotate
+from torchtitan_ext.nn.swiglu import swiglu
+from torchtitan_ext.optim.adam import AdamStep
+from torchtitan_ext.optim.formats import Compact, Float32, Format, Split
+
+Results = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One rank's widths. Kernels are compiled for them, so the check runs the very code that will train."""
+
+    dim: int = 192
+    ffn_dim: int = 528
+    n_heads: int = 4
+    n_kv_heads: int = 2
+    head_dim: int = 64
+    vocab_size: int = 9000
+    sequences: int = 2
+    tokens: int = 11
+
+
+class Draw:
+    """Random inputs that are the same each time, and that bf16 holds exactly, so that both dtypes see the same."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int, std: float = 1.0) -> Tensor:
+        return self.on_host(*shape, std=std).to(self.device, self.dtype)
+
+    def on_host(self, *shape: int, std: float = 1.0) -> Tensor:
+        return torch.randn(shape, generator=self._generator).mul_(std).bfloat16().float()
+
+    def leaf(self, *shape: int, std: float = 1.0) -> nn.Parameter:
+        return nn.Parameter(self(*shape, std=std))
+
+    def with_gradients(self, outputs: Sequence[Tensor], **inputs: Tensor) -> Results:
+        gradients = torch.autograd.grad(outputs, list(inputs.values()), [self(*output.shape) for output in outputs])
+        results = {f"output {number}": output.detach() for number, output in enumerate(outputs, 1)}
+        return results | {f"the gradient of {name}": grad for name, grad in zip(inputs, gradients, strict=True)}
+
+
+def _swiglu(draw: Draw, sizes: Sizes) -> Results:
+    gate, up = (draw.leaf(sizes.sequences, sizes.tokens, sizes.ffn_dim, std=2) for _ in range(2))
+    return draw.with_gradients([swiglu(gate, up)], gate=gate, up=up)
+
+
+def _heads(draw: Draw, sizes: Sizes, count: int) -> Tensor:
+    return draw.leaf(sizes.sequences, sizes.tokens, count, sizes.head_dim)
+
+
+def _rope(draw: Draw, sizes: Sizes) -> Results:
+    q, k = _heads(draw, sizes, sizes.n_heads), _heads(draw, sizes, sizes.n_kv_heads)
+    angles = draw.on_host(sizes.sequences, sizes.tokens, sizes.head_dim // 2, std=3)
+    packed = torch.stack([angles.cos(), angles.sin()], dim=-1).to(draw.device)
+    return draw.with_gradients([rotate(q, packed), rotate(k, packed[0])], q=q, k=k)
+
+
+def _norm(draw: Draw, sizes: Sizes) -> Results:
+    x, branch = (draw.leaf(sizes.sequences, sizes.tokens, sizes.dim) for _ in range(2))
+    trained, frozen = (nn.RMSNorm(sizes.dim, 1e-2, device="meta") for _ in range(2))
+    trained.weight, frozen.weight = draw.leaf(sizes.dim), draw.leaf(sizes.dim)
+    frozen.requires_grad_(False)
+    outputs = [
+        output
+        for norm in (trained, frozen)
+        for output in (normalize(x, norm), *add_and_normalize(x, None, norm), *add_and_normalize(x, branch, norm))
+    ]
+    return draw.with_gradients(outputs, x=x, branch=branch, weight=trained.weight)
+
+
+def _loss(draw: Draw, sizes: Sizes) -> Results:
+    labels = torch.linspace(0, sizes.vocab_size - 1, sizes.tokens).long()
+    labels[1::4] = -100
+    logits, scale = draw(sizes.tokens, sizes.vocab_size, std=3), torch.full((), 0.3, device=draw.device)
+    loss, gradient = cross_entropy_in_place(logits, labels.to(draw.device), scale, None)
+    return {"the loss": loss, "the gradient": gradient}
+
+
+def _quantized(draw: Draw, rows: int, columns: int) -> list[Tensor]:
+    return [part.to(draw.device) for part in nf4.quantize_with_torch(draw.on_host(rows, columns, std=0.1))]
+
+
+def _nf4(draw: Draw, sizes: Sizes) -> Results:
+    results = {}
+    for columns in (sizes.dim, sizes.ffn_dim, sizes.n_heads * sizes.head_dim):
+        codes, scales = _quantized(draw, sizes.tokens, columns)
+        results[f"a weight of {columns} columns"] = nf4.dequantize(codes, scales, columns, dtype=draw.dtype)
+    return results
+
+
+def _adam(draw: Draw, sizes: Sizes) -> Results:
+    options, numel = OptimizerOptions(), sizes.tokens * 208
+    start, has_twin = draw.on_host(numel, std=0.02).to(draw.device), uses_twin("adam", draw.device)
+
+    def movement(format: Format, gradient_dtype: torch.dtype) -> Tensor:
+        weight = torch.zeros_like(start, dtype=torch.float32 if type(format) is Float32 else torch.bfloat16)
+        state = [torch.zeros_like(start, dtype=dtype) for dtype in format.state_dtypes]
+        format.write("weight", weight, state, start)
+        for number in (1, 2, 3):
+            gradient, step = draw(numel).to(gradient_dtype), AdamStep(options, number, 1e-2, gradient_scale=0.5)
+            if has_twin:
+                format.update_with_twin(weight, gradient, state, step)
+            else:
+                format.update(weight, gradient, state, step, 0)
+        return format.read("weight", weight, state) - start
+
+    exact = Split() if has_twin and draw.dtype == torch.bfloat16 else Float32()
+    return {"exact state": movement(exact, torch.float32), COARSE_RESULT: movement(Compact(options), draw.dtype)}
+
+
+# Its moments have 8 bits, and a difference in fp32's last bit now and then rounds one the other way.
+COARSE_RESULT = "compact state"
+
+
+def _projection(draw: Draw, sizes: Sizes) -> Results:
+    """Nothing of ours is compiled for a matmul's shape, so these are small whatever the model."""
+    columns, rank = 72, 8
+    trained, adapted = (nn.Linear(columns, rows, bias=False, device="meta") for rows in (24, 40))
+    trained.weight, adapted.weight = draw.leaf(24, columns), draw.leaf(40, columns).requires_grad_(False)
+    quantized = NF4Linear(columns, 16, nf4.level_pairs(draw.device))
+    codes, scales = _quantized(draw, 16, columns)
+    quantized.weight_codes = nn.Parameter(codes.view(torch.float32), requires_grad=False)
+    quantized.weight_scales = nn.Parameter(scales, requires_grad=False)
+    x = draw.leaf(sizes.sequences, sizes.tokens, columns)
+    inputs: Results = {"x": x, "the weight": trained.weight}
+    for name, layer in (("LoRA", adapted), ("QLoRA", quantized)):
+        add_adapter(layer, rank, alpha=12, dropout=0)
+        layer.lora_a = inputs[f"{name}'s A"] = draw.leaf(rank, columns, std=0.2)
+        layer.lora_b = inputs[f"{name}'s B"] = draw.leaf(layer.out_features, rank)
+    return draw.with_gradients(project(x, adapted, trained, quantized), **inputs)
+
+
+def _gradient_sum(draw: Draw, sizes: Sizes) -> Results:
+    """Laid out as for two ranks. Its reference is the exact sum, since one that is rounded on the way has failed."""
+    rows, columns = 24, 40
+    memory = torch.full((2, 8 + rows * columns), torch.nan, device=draw.device)
+    results = {}
+    for name, shards in (("one shard", 0), ("several shards", slice(None))):
+        total = memory[:, 8:].unflatten(1, (rows, columns))[shards]
+        for is_first in (True, False):
+            a = draw(sizes.tokens, 2 * rows).T.unflatten(0, (2, rows))[shards]
+            b = draw(sizes.tokens, columns).expand(2, -1, -1)[shards]
+            if uses_twin("gradient_sum", draw.device):
+                add_product(total, a, b, is_first)
+            else:
+                total = a.float() @ b.float() + (0 if is_first else total)
+        results[name] = total.clone()
+    return results
+
+
+def _packed_attention(draw: Draw, sizes: Sizes) -> Results:
+    q, k, v = (_heads(draw, sizes, count) for count in (sizes.n_heads, sizes.n_kv_heads, sizes.n_kv_heads))
+    longest = sizes.tokens - 1 - 3 * torch.arange(sizes.sequences).unsqueeze(1) % (sizes.tokens - 1)
+    positions = torch.arange(sizes.tokens) % longest
+    return draw.with_gradients([causal_attention(q, k, v, positions)], q=q, k=k, v=v)
+
+
+CASES: dict[Twin, Callable[[Draw, Sizes], Results]] = {
+    "swiglu": _swiglu,
+    "rope": _rope,
+    "norm": _norm,
+    "loss": _loss,
+    "nf4": _nf4,
+    "adam": _adam,
+    "projection": _projection,
+    "gradient_sum": _gradient_sum,
+    "packed_attention": _packed_attention,
+}

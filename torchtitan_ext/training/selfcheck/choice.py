@@ -1,0 +1,86 @@
+"""The twins that a run uses: those that it wants, and that work on every rank."""
+
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.distributed.world import World
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.kernels.twins import Twin, wanted_twins
+from torchtitan_ext.machine.device import take_memory_peaks
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.training.selfcheck.cases import Sizes
+from torchtitan_ext.training.selfcheck.comparison import find_fault
+
+logger = logging.getLogger(__name__)
+
+REQUIREMENTS = (
+    "The fused kernels need a GPU of SM 8.0 or later, Triton (pip install triton), a C compiler and Python's headers "
+    "(apt install gcc python3-dev)."
+)
+
+_failed: set[Twin] = set()
+
+
+def twins_that_failed() -> frozenset[str]:
+    """In the last run that this process opened. A plan that explains its end is made after it has closed."""
+    return frozenset(_failed)
+
+
+def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
+    backend, device, started = config.kernels.backend, world.device, time.perf_counter()
+    _failed.clear()
+    if not (wanted := wanted_twins(backend, device.type)):
+        return []
+    if device.type == "cpu" and not is_interpreted():
+        raise UserError(
+            'kernels.backend is "triton", but this run is on the CPU. Use --kernels.backend auto, or set '
+            "TRITON_INTERPRET=1 to run the kernels, slowly, in Triton's interpreter."
+        )
+    split = (size // world.layout.tensor for size in (model.ffn_dim, model.n_heads, model.n_kv_heads))
+    logits_split = 1 if config.parallelism.disable_loss_parallel else world.layout.tensor
+    sizes = Sizes(model.dim, *split, model.head_dim, model.vocab_size // logits_split)  # type: ignore[call-arg]
+    by_rank: list[dict[Twin, str]] = [{}] * world.layout.ranks
+    dist.all_gather_object(by_rank, find_faults(wanted, device, config.training.mixed_precision_param, sizes))
+    faults = {twin: fault for found in reversed(by_rank) for twin, fault in found.items()}
+    _failed.update(faults)
+    take_memory_peaks(device)  # the check's are not the run's
+
+    if faults and backend == "triton":
+        raise UserError(
+            f'kernels.backend is "triton", but {describe_faults(faults)} '
+            "To train with plain PyTorch for those, use --kernels.backend auto."
+        )
+    if faults:
+        logger.warning(
+            f"kernels.backend: {describe_faults(faults)} Plain PyTorch takes their place on every rank, "
+            "which is slower and may need more memory."
+        )
+    chosen = [twin for twin in wanted if twin not in faults]
+    if chosen:
+        logger.info(f"Kernels: {', '.join(chosen)}; checked in {time.perf_counter() - started:.1f} s")
+    return chosen
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def find_faults(twins: list[Twin], device: torch.device, dtype_name: str, sizes: Sizes) -> dict[Twin, str]:
+    found = {twin: find_fault(twin, device, getattr(torch, dtype_name), sizes) for twin in twins}
+    return {twin: fault for twin, fault in found.items() if fault is not None}
+
+
+def describe_faults(faults: Mapping[Twin, str]) -> str:
+    """Whole sentences. Twins that fail alike, as all of Triton's do without a compiler, are named together."""
+    alike = defaultdict(list)
+    for twin, fault in faults.items():
+        alike[fault].append(twin)
+    clauses = "; ".join(f"the kernel for {', '.join(twins)} {fault}" for fault, twins in alike.items())
+    return f"{clauses}. {REQUIREMENTS}" if any(fault.startswith("cannot") for fault in alike) else f"{clauses}."

@@ -1,0 +1,75 @@
+"""What a run is made from: its tokenizer, its architecture, its starting weights, and where its data is read."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchtitan_ext.checkpoint.earlier import Earlier
+from torchtitan_ext.checkpoint.reader import SavedCheckpoint
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.data.companions import lasting_settings
+from torchtitan_ext.data.datasets import hub_name
+from torchtitan_ext.data.hub import current_revision
+from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.extension import outside_datasets
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import outside_families
+from torchtitan_ext.models.source import architecture, model_files, starting_weights, tokenizer_location
+from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.models.weights import WeightSource
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sources:
+    config: Config  # with the revisions and the reader settled
+    tokenizer: Tokenizer
+    args: ModelArgs
+    checkpoint_stands_in: bool  # for the base, if it has every weight
+
+    @classmethod
+    def open(cls, config: Config) -> "Sources":
+        earlier = Earlier.find(config)
+        config = _with_data_pinned(earlier.with_its_sources() if earlier else config)
+        if config.data.is_first_reader and "data.reader_version" not in config.given_keys:
+            logger.info("This run began with data.reader_version 1, and keeps it, so that its data stays the same.")
+
+        if earlier and earlier.tokenizer_folder:
+            SavedCheckpoint(earlier.path)  # or damage to the tokenizer would be blamed on its files
+            tokenizer = load_tokenizer(earlier.tokenizer_folder, config.data.is_first_reader)
+        else:
+            tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint), config.data.is_first_reader)
+        if (args := earlier.architecture if earlier else None) is None:
+            vocabulary = tokenizer.vocab_size, tokenizer.trailing_added_tokens
+            args = architecture(config.model, config.checkpoint, *vocabulary, outside_families(config))
+            tokenizer = _with_the_models_settings(tokenizer, config)
+        stands_in = earlier is not None and earlier.stands_in_for_base
+        return cls(config, replace(tokenizer, model_vocab_size=args.vocab_size), args, stands_in)
+
+    def starting_weights(self, spec: ModelSpec) -> WeightSource | None:
+        """None if the checkpoint that is resumed has every weight."""
+        if self.checkpoint_stands_in and spec.saves_base:
+            return None
+        return starting_weights(self.config.model, self.config.checkpoint, self.args, self.config.job.seed)
+
+    @property
+    def data_source(self) -> dict[str, Any]:
+        return {"reader_version": self.config.data.reader_version or 2, "hub_revision": self.config.data.hub_revision}
+
+
+def _with_data_pinned(config: Config) -> Config:
+    """Every file and every epoch of a hub data set comes from one commit."""
+    if (name := hub_name(config.data, outside_datasets(config))) is None:
+        return config
+    revision = current_revision(name, config.data.hub_revision)
+    return replace(config, data=config.data.model_copy(update={"hub_revision": revision}))
+
+
+def _with_the_models_settings(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """The tokenizer may come from another model's folder, whose settings an export must not take."""
+    companions = replace(tokenizer.companions, model_settings={})
+    if files := model_files(config.model, config.checkpoint):
+        model, generation = (lasting_settings(files.find(name)) for name in ("config.json", "generation_config.json"))
+        companions = replace(companions, model_settings=model, generation_settings=generation)
+    return replace(tokenizer, companions=companions)

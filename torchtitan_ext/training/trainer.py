@@ -1,0 +1,289 @@
+"""The training step and the loop around it."""
+
+import gc
+import logging
+import math
+import socket
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torchtitan_ext.checkpoint.checkpointer import Progress
+from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine import host
+from torchtitan_ext.machine.collector import paused_gc
+from torchtitan_ext.machine.device import capacity_bytes, device_name, take_memory_peaks
+from torchtitan_ext.metrics.profiling import Profiler
+from torchtitan_ext.metrics.report import StepReport
+from torchtitan_ext.metrics.reporter import Reporter
+from torchtitan_ext.optim.norm import clip_scale
+from torchtitan_ext.optim.schedule import lr_factor
+from torchtitan_ext.training.callbacks import Callback, Phase
+from torchtitan_ext.training.rescue import Rescue
+from torchtitan_ext.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+_STOP_POLL_SECONDS = 5  # while the next batch is late
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    max_loss: float
+    grad_norm: float
+    lr: float
+    stop: bool
+    save: bool
+
+
+class Trainer:
+    def __init__(
+        self, run: Run, stop_requested: Callable[[], bool] = lambda: False, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        self.run, self.config, self.world, self.engine = run, run.config, run.world, run.built.engine
+        self.steps_done, self.tokens_seen = run.start.step, run.start.tokens_seen
+        self._stop_requested, self._callbacks = stop_requested, callbacks
+        self._since_report: Counter[str] = Counter()
+        self._rescue = Rescue(None)
+        self._has_untrained_batch = False
+
+    def step(self) -> StepResult:
+        step, built = self.steps_done + 1, self.run.built
+        with self._phase("data"):
+            batch = self.run.feed.next_batch()
+        self._has_untrained_batch = True
+        # Dropout follows from the step, so a checkpoint needs no random state.
+        torch.manual_seed(hash((self.config.job.seed, step, self.world.rank)) % 2**63)
+
+        # Running out of memory, or a loss that is not finite, leaves the state as the last step did.
+        contexts = _entering(context() for context in built.policies.forward_contexts)
+        with self._rescue.around_joint_work(UserError), self._phase("forward and backward"), contexts:
+            loss = built.executor.forward_backward(batch)
+            squared_norm = self.engine.squared_gradient_norm().to(loss.device)
+            loss_share, norm_share = torch.stack([loss.double(), squared_norm]).tolist()  # the one read from the device
+            result = self._agree(step, batch, loss_share, norm_share)
+            if not (is_finite := math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+                self._refuse_update(step, result)
+
+        with self._phase("the update"):
+            if is_finite:
+                self.engine.update(result.lr, clip_scale(result.grad_norm, self.config.training.max_norm))
+        tokens = batch.inputs.numel() * self.world.layout.data_ranks
+        self._since_report["tokens"] += tokens
+        self.steps_done, self.tokens_seen, self._has_untrained_batch = step, self.tokens_seen + tokens, False
+
+        with self._rescue.around_own_work(), self._phase("the update"):  # once, since ranks may have different hooks
+            for hook in built.policies.after_step if is_finite else ():
+                hook(built.model)
+        return result
+
+    def _agree(self, step: int, batch: Batch, loss_share: float, norm_share: float) -> StepResult:
+        """One exchange settles all that the ranks must decide alike."""
+        own_tokens = int((batch.labels != IGNORED_LABEL).sum())
+        ranks = self.world.gather(
+            loss=loss_share,
+            own_loss=loss_share * batch.trained_tokens / max(1, own_tokens),
+            squared_norm=norm_share,
+            stop=self._stop_requested(),
+            save=self.run.checkpointer.is_due(step),
+        )
+        return StepResult(
+            loss=sum(ranks["loss"]) / self.world.layout.tensor,
+            max_loss=max(ranks["own_loss"]),
+            grad_norm=math.sqrt(sum(ranks["squared_norm"])),
+            lr=self.config.optimizer.lr * lr_factor(self.config.schedule, step, self.run.total_steps),
+            stop=any(ranks["stop"]),
+            save=any(ranks["save"]),
+        )
+
+    def _refuse_update(self, step: int, result: StepResult) -> None:
+        self.engine.discard_gradients()
+        problem = (
+            f"Step {step} is not finite: its loss is {result.loss:.4g} and its gradient norm {result.grad_norm:.4g}."
+        )
+        if not self.config.training.skip_non_finite_steps:
+            raise UserError(
+                f"{problem} The run stopped before the update, so no checkpoint is affected. Lower optimizer.lr, "
+                "check the data of that step, or add --training.skip_non_finite_steps."
+            )
+        logger.warning(f"{problem} Its update is skipped.")
+
+    def validate(self) -> float:
+        """The mean loss over the held-out data."""
+        assert self.run.held_out is not None
+        total, tokens = torch.zeros((), dtype=torch.float64, device=self.world.device), 0
+        with self._phase("validation"):
+            for batch in self._together(self.run.held_out):
+                total += self.run.built.executor.summed_loss(batch)
+                tokens += batch.trained_tokens
+            return sum(self.world.gather(loss=total.item())["loss"]) / self.world.layout.tensor / max(1, tokens)
+
+    def _together(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """A batch that one rank cannot read ends the run on all."""
+        remaining = iter(batches)
+        while True:
+            with self._rescue.around_own_work():
+                batch = next(remaining, None)
+            if batch is None:
+                return
+            yield batch
+
+    def _save_after_failure(self) -> str:
+        if self.steps_done == self.run.start.step:
+            return ""
+        if self._has_untrained_batch:
+            self.run.feed.put_back()
+        try:
+            progress = Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict())
+            self.run.checkpointer.save_after_failure(self.engine, progress)
+        except Exception as error:  # the first error is the one to report
+            logger.warning(f"Step {self.steps_done} could not be saved: {error}")
+            return ""
+        return f"Step {self.steps_done} is saved, and the run resumes from there."
+
+    def save(self, last: bool = False) -> Path | None:
+        with self._phase("saving"):
+            progress = Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict())
+            return self.run.checkpointer.save(self.engine, progress, last)
+
+    def loop(self) -> None:
+        run, config = self.run, self.config
+        if config.checkpoint.create_seed_checkpoint:
+            self.save()
+            return
+        first_step, folder = self.steps_done + 1, Path(config.job.dump_folder).expanduser()
+        reporter = Reporter(
+            config.metrics,
+            folder,
+            rank=self.world.rank,
+            first_step=first_step,
+            total_steps=run.total_steps,
+            flops_per_token=run.built.spec.flops_per_token(config.training.seq_len),
+            device_name=device_name(self.world.device),
+            device_capacity_bytes=capacity_bytes(self.world.device),
+            ranks=self.world.layout.ranks,
+            config=config.flat(),
+        )
+        profiler = Profiler(config.profiling, folder, self.world.rank, first_step)
+        self._rescue = Rescue(self._save_after_failure if run.checkpointer.saves else None)
+        with reporter, profiler, _entering(callback.around_loop() for callback in self._callbacks), paused_gc():
+            while self.steps_done < run.total_steps:
+                result = self.step()
+                with self._rescue.around_joint_work():
+                    if not self._between_steps(result, reporter, profiler):
+                        break
+        self._rescue.close()  # not after an error, when it could wait for ranks that are stuck
+        if self.steps_done >= run.total_steps:
+            self._finish()
+
+    def _between_steps(self, result: StepResult, reporter: Reporter, profiler: Profiler) -> bool:
+        """Whether the run goes on."""
+        config, step = self.config, self.steps_done
+        is_last = step == self.run.total_steps
+        validates = self.run.held_out is not None and (is_last or step == 1 or step % config.validation.freq == 0)
+        report = None
+        if validates or reporter.is_due(step):
+            report = self._report(result, self.validate() if validates else None)
+        with self._rescue.around_own_work():
+            if report is not None:
+                reporter.report(report)
+                for callback in self._callbacks:
+                    callback.after_report(report)
+            profiler.step(step)
+        if result.stop and not is_last:
+            outcome = "Run the same command to go on" if self.save() else "Nothing was saved: saving is off"
+            logger.info(f"Stopped after step {step}. {outcome}.")
+        if result.stop or is_last:
+            return False
+        if result.save:
+            self.save()
+        with self._rescue.around_own_work():
+            self._wait_for_next_batch()
+        if step == self.run.start.step + 1:
+            self.world.set_timeout(config.comm.train_timeout_seconds)
+        if step % config.training.gc_freq == 0:
+            gc.collect()  # a collection on one rank stalls the others, so all collect at the same steps
+        return True
+
+    def _wait_for_next_batch(self) -> None:
+        with self._phase("data"):
+            while not self.run.feed.is_ready(_STOP_POLL_SECONDS):
+                if self._stop_requested():
+                    raise UserError("The run was stopped while it waited for its data.")
+
+    def _finish(self) -> None:
+        self.engine.wait()
+        saved = self.save(last=True)
+        self.run.checkpointer.wait()
+        if saved and self.config.checkpoint.last_save_in_hf and self.world.rank == 0:
+            from torchtitan_ext.export import export_checkpoint
+
+            output = Path(self.config.job.dump_folder).expanduser() / "huggingface" / saved.name
+            if not output.exists():
+                export_checkpoint(saved, output)
+            elif self.steps_done > self.run.start.step:
+                logger.warning(f"Replacing {output}, which an earlier run to this step exported")
+                export_checkpoint(saved, output, overwrite=True)
+            logger.info(f"The Hugging Face export is in {output}")
+        unsaved = "" if self.config.checkpoint.enable else " The weights were not saved; --checkpoint.enable does that."
+        logger.info(f"Training is complete at step {self.steps_done}.{unsaved}")
+
+    @contextmanager
+    def _phase(self, name: Phase) -> Iterator[None]:
+        """Time a part of the loop. Whenever it waits for the update on the host, that time is the update's."""
+        started, waited = time.perf_counter(), self.engine.waited_seconds
+        with _entering(callback.around_phase(name) for callback in self._callbacks):
+            yield
+        waited = self.engine.waited_seconds - waited
+        self._since_report.update({name: time.perf_counter() - started - waited, "waiting": waited})  # type: ignore[arg-type]
+
+    def _report(self, result: StepResult, val_loss: float | None) -> StepReport:
+        spent, self._since_report = self._since_report, Counter()
+        peaks, machine = take_memory_peaks(self.world.device), zlib.crc32(socket.gethostname().encode())
+        ranks = self.world.gather(
+            machine=machine,
+            host=host.peak_resident_bytes(),
+            device=peaks.allocated_bytes,
+            reserved=peaks.reserved_bytes,
+        )
+        optimizer_seconds = spent["the update"] + spent["waiting"]
+        return StepReport(
+            step=self.steps_done,
+            loss=result.loss,
+            max_loss=result.max_loss,
+            grad_norm=result.grad_norm,
+            lr=result.lr,
+            val_loss=val_loss,
+            tokens_seen=self.tokens_seen,
+            tokens=spent["tokens"],
+            seconds=spent["data"] + spent["forward and backward"] + optimizer_seconds,
+            data_seconds=spent["data"],
+            forward_backward_seconds=spent["forward and backward"],
+            optimizer_seconds=optimizer_seconds,
+            host_wait_seconds=spent["waiting"],
+            device_peak_bytes=int(max(ranks["device"])),
+            device_reserved_bytes=int(max(ranks["reserved"])),
+            alloc_retries=peaks.alloc_retries,
+            ooms=peaks.ooms,
+            host_peak_bytes=int(
+                sum(size for at, size in zip(ranks["machine"], ranks["host"], strict=True) if at == machine)
+            ),
+        )
+
+
+@contextmanager
+def _entering(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
