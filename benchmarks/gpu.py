@@ -57,6 +57,14 @@ def jobs() -> dict[str, tuple[dict[str, Any], list[Arm]]]:
                 Arm(f"transformers + PEFT + bitsandbytes{liger}", peft, target=target, needs=("peft", "bitsandbytes")),
             ],
         ),
+        "3B in full, 2 x 8,192": (
+            full | {"training.gradient_accumulation_steps": 2},
+            [
+                Arm("ours, all offloaded, during_backward", values=OFFLOAD | {"offload.update": "during_backward"}),
+                Arm("ours, no offload", target=0.9),
+                Arm("ours, all offloaded, after_backward", values=OFFLOAD | {"offload.update": "after_backward"}),
+            ],
+        ),
         "3B in full, 4 x 8,192": (
             full,
             [

@@ -36,7 +36,8 @@ def ours(values: dict[str, Any], cap_bytes: int | None = None) -> Measurement:
     if cap_bytes and device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap_bytes / capacity_bytes(device)))
     with trainer_for(values) as trainer:
-        return time_steps(trainer.step, TIMED_STEPS, device)
+        is_early = "during_backward" in trainer.run.built.policies.decisions.values()
+        return time_steps(trainer.step, TIMED_STEPS, device, warm_up_steps=1 + is_early)
 
 
 def ours_in_24_gib(values: dict[str, Any]) -> Measurement:

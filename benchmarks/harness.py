@@ -54,9 +54,13 @@ class Measurement:
     host_peak_bytes: int
 
 
-def time_steps(step: Callable[[], object], steps: int, device: torch.device) -> Measurement:
-    """After one step of warm-up. An update that runs in the background is paid for by the step that follows it."""
-    step()
+def time_steps(step: Callable[[], object], steps: int, device: torch.device, warm_up_steps: int = 1) -> Measurement:
+    """An update that runs in the background is paid for by the step that follows it.
+
+    The update during backward has its first guess in the second step, and its first correction in the third.
+    """
+    for _ in range(warm_up_steps):
+        step()
     synchronize(device)
     started = time.perf_counter()
     for _ in range(steps):

@@ -22,11 +22,12 @@ from torchtitan_ext.engine.fast.state_store import InMemory
 from torchtitan_ext.engine.fast.unit_state import chunks
 from torchtitan_ext.machine.device import host_zeros
 from torchtitan_ext.machine.host import usable_cores
-from torchtitan_ext.optim.adam import AdamStep
+from torchtitan_ext.optim.adam import AdamStep, EarlyPass
 from torchtitan_ext.optim.formats import Compact, Format, Split
 
 TENSORS = 8
 OPTIONS = OptimizerOptions()
+MOVED_BYTES = {"add": 8, "exact": 26, "compact": 14, "exact, early": 28, "compact, early": 16}  # read plus written
 Work = Callable[[], object]
 
 
@@ -37,6 +38,19 @@ def ours(format: Format, parameters: int, pool: ThreadPoolExecutor) -> Work:
     def update(chunk: slice) -> None:
         with store.window(chunk) as state:
             format.update(weights[chunk], gradient[chunk], state, step, chunk.start)
+
+    return lambda: list(pool.map(update, chunks(parameters)))
+
+
+def ours_early(format: Split | Compact, parameters: int, pool: ThreadPoolExecutor) -> Work:
+    """The pass of `offload.update = "during_backward"`: it corrects one step, and guesses the next."""
+    weights, *gradients = (host_zeros(parameters, torch.bfloat16).normal_() for _ in range(3))
+    store = InMemory(format.state_dtypes, parameters, torch.device("cpu"))
+    early = EarlyPass(*(AdamStep(OPTIONS, number, 1e-4, scale) for number, scale in ((10, 0.5), (10, 0.6), (11, 0.6))))
+
+    def update(chunk: slice) -> None:
+        with store.window(chunk) as state:
+            format.update_early(weights[chunk], [each[chunk] for each in gradients], state, early, chunk.start)
 
     return lambda: list(pool.map(update, chunks(parameters)))
 
@@ -62,7 +76,9 @@ def peers(parameters: int) -> dict[str, Work]:
 def measure(parameters: int, threads: int, repeats: int) -> dict:
     torch.set_num_threads(threads)
     with ThreadPoolExecutor(threads) as pool:
-        work = {"exact": ours(Split(), parameters, pool), "compact": ours(Compact(OPTIONS), parameters, pool)}
+        formats = {"exact": Split(), "compact": Compact(OPTIONS)}
+        work = {name: ours(format, parameters, pool) for name, format in formats.items()}
+        work |= {f"{name}, early": ours_early(format, parameters, pool) for name, format in formats.items()}
         work |= peers(parameters)
         seconds = {name: [] for name in work}
         for _ in range(repeats + 1):  # in turn, so that a change in the machine's load falls on all alike
@@ -78,19 +94,20 @@ def measure(parameters: int, threads: int, repeats: int) -> dict:
         "threads": threads,
         "ns_per_parameter": ns | rivals,
         "speedups": {own: {name: value / ns[own] for name, value in rivals.items()} for own in ("exact", "compact")},
-        # Bytes read plus bytes written.
-        "gigabytes_per_second": {"add": 8 / ns["add"], "exact": 26 / ns["exact"], "compact": 14 / ns["compact"]},
+        "early_over_serial": {own: ns[f"{own}, early"] / ns[own] for own in formats},
+        "gigabytes_per_second": {name: size_bytes / ns[name] for name, size_bytes in MOVED_BYTES.items()},
     }
 
 
 def show(result: dict) -> None:
     ns, speedups, bandwidth = result["ns_per_parameter"], result["speedups"], result["gigabytes_per_second"]
     table = Table("", "ns / parameter", "exact is", "compact is", "GB/s", title=f"{result['threads']} thread(s), CPU")
-    for name in ("exact", "compact", *speedups["exact"], "add"):
+    for name in ("exact", "compact", "exact, early", "compact, early", *speedups["exact"], "add"):
         ratios = [f"{ratio[name]:.2f}x" if name in ratio else "" for ratio in speedups.values()]
         label = {"add": "in-place fp32 add", "exact": "ours, exact", "compact": "ours, compact"}.get(name, name)
         table.add_row(label, f"{ns[name]:.3f}", *ratios, f"{bandwidth[name]:.1f}" if name in bandwidth else "")
-    Console().print(table)
+    early = ", ".join(f"{ratio:.2f}x with {own} state" for own, ratio in result["early_over_serial"].items())
+    Console().print(table, f"The early pass takes {early} (target: 1.5x on one thread).")
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from torchtitan_ext.checkpoint.folder import list_steps
 
 STEPS, INTERVAL = 12, 2
 JOB = f"""
-    debug_model.toml --model.dim 64 --model.n_layers 2 --model.n_heads 4 --training.seq_len 32
+    debug_model.toml --model.dim 64 --model.n_layers 4 --model.n_heads 4 --training.seq_len 32
     --training.local_batch_size 2 --training.steps {STEPS} --training.enable_cpu_offload --metrics.log_freq 1
     --checkpoint.enable --checkpoint.interval {INTERVAL}
 """.split()

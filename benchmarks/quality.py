@@ -2,6 +2,8 @@
 
 python benchmarks/quality.py pretrain          the debug model, 500 steps, two seeds: exact and compact state
 python benchmarks/quality.py finetune FILE     SmolLM2-135M on instructions: exact, compact, LoRA and QLoRA
+
+Each state is also updated early, during backward.
 """
 
 import argparse
@@ -10,7 +12,9 @@ from typing import Any
 from harness import in_new_process, trainer_for
 
 COMMON = {"training.enable_cpu_offload": True, "validation.enable": True, "activation_checkpoint.mode": "none"}
+COMMON |= {"offload.update": "after_backward"}
 COMPACT = {"optimizer.state": "compact"}
+EARLY = {"offload.update": "during_backward"}
 PRETRAIN = {
     "training.steps": 500,
     "training.local_batch_size": 4,
@@ -47,7 +51,9 @@ def report(name: str, values: dict[str, Any], peer_loss: float | None = None) ->
 
 
 def compare_states(name: str, values: dict[str, Any]) -> None:
-    report(f"{name}, compact", values | COMPACT, peer_loss=report(f"{name}, exact", values))
+    exact_loss = report(f"{name}, exact", values)
+    for variant, more in {"compact": COMPACT, "exact, early": EARLY, "compact, early": COMPACT | EARLY}.items():
+        report(f"{name}, {variant}", values | more, exact_loss)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
 from torchtitan_ext.config.sections.data import check_dataset_name
@@ -57,6 +57,8 @@ class JobInfo:
     compute_dtype: torch.dtype
     micro_batches: int  # that each rank runs in one step
     notice: Callable[[str, str], None]  # (key, message): tell the user once that an option works otherwise here
+    host_threads: int = 1  # of the rank that has the fewest
+    earlier_decisions: Mapping[str, Any] | None = None  # `Policies.decisions` of the run that is resumed, if one is
 
 
 class Slot(Generic[T]):
@@ -93,9 +95,12 @@ class Policies:
     # By block number, or None for the embedding and the output.
     placement: Slot[Callable[[int | None], Placement]] = field(default_factory=lambda: Slot("the offload policy"))
     engine: Slot[Callable[..., Engine]] = field(default_factory=lambda: Slot("the optimizer"))  # as `StockEngine`
-    # A route recomputes each block itself, and takes `micro_batches_together` at a time.
+    # A route recomputes blocks itself, and takes `micro_batches_together` at a time.
     route: Slot[Callable[[Sequence[MicroBatch]], Route]] = field(default_factory=lambda: Slot("the route"))
     micro_batches_together: int = 1
+
+    # What an option such as "auto" came to, by its key. Checkpoints record it.
+    decisions: dict[str, Any] = field(default_factory=dict)
 
 
 class Extension(Options):

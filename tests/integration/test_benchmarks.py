@@ -25,7 +25,8 @@ def run(script, *arguments, environment=None):
 
 
 @pytest.mark.parametrize("format", [Split(), Compact(host_step.OPTIONS)], ids=["exact", "compact"])
-def test_the_host_step_that_is_timed_updates_every_parameter(format, monkeypatch):
+@pytest.mark.parametrize("ours", [host_step.ours, host_step.ours_early])
+def test_the_host_step_that_is_timed_updates_every_parameter(ours, format, monkeypatch):
     arrays, numel = [], CHUNK_NUMEL + 1000
 
     def recorded_zeros(*form):
@@ -34,9 +35,11 @@ def test_the_host_step_that_is_timed_updates_every_parameter(format, monkeypatch
 
     monkeypatch.setattr(host_step, "host_zeros", recorded_zeros)
     with ThreadPoolExecutor(1) as pool:
-        work = host_step.ours(format, numel, pool)
-        weights, gradient = arrays
-        weights.zero_(), gradient.fill_(1)
+        work = ours(format, numel, pool)
+        weights, *gradients = arrays
+        weights.zero_()
+        for gradient in gradients:
+            gradient.fill_(1)
         work()
     assert len(weights) == numel and (weights < 0).all()
 
@@ -61,7 +64,7 @@ def test_every_row_of_the_gpu_benchmark_runs_on_the_simulated_device():
     simdevice.require()
     result = run("gpu.py", "--tiny", environment=simdevice.environment(2**30))
     ran = [row for row in result["steps"] if not row.get("error", "").startswith("not installed")]
-    assert len(ran) >= 6 and all(row["ours_over_this"] > 0 for row in ran)
+    assert len(ran) >= 9 and all(row["ours_over_this"] > 0 for row in ran)
     assert [row for row in result["kernels"] if {type(row["ours"]), type(row["reference"])} != {float}] == []
 
 
@@ -83,6 +86,14 @@ def test_the_steps_bytes_and_launches_are_within_their_budgets():
     for row in rows:  # a count that sees nothing would be within them too
         assert row["budget_bytes"] / 2 < row["between_bytes"] <= row["budget_bytes"], row
         assert row["budget_launches"] / 3 < row["launches"] <= row["budget_launches"], row
+
+
+def test_overlap():
+    rows = run("overlap.py", "--tiny", "--rounds", "1")["rows"]
+    assert [row["during_backward_update_seconds"] / row["device_seconds"] for row in rows] == pytest.approx(
+        [0.5, 0.75, 1, 1.5, 2]
+    )
+    assert all(row[f"{mode}_backward_seconds"] >= row["device_seconds"] for row in rows for mode in ("during", "after"))
 
 
 def test_loading():

@@ -27,6 +27,12 @@ TIED = {"model.tie_embeddings": True}
 TILES = {"training.tile_tokens": 56}
 COMPILE = {"compile.enable": True}
 COMPACT = {"optimizer.state": "compact"}
+EARLY = {"training.enable_cpu_offload": True, "offload.update": "during_backward"}
+KEEP_ATTENTION = {"activation_checkpoint.mode": "full", "activation_checkpoint.keep_attention": True}
+
+
+def keep_layers(count):
+    return {"activation_checkpoint.mode": "full", "activation_checkpoint.keep_layers": count}
 
 
 def accumulating(micro_batches, size=1):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -18,7 +18,7 @@ from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import DEFAULT_FAMILY
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
-# 2 adds the spec, a full run's base, `data_source`, a checksum of the text, and the tokenizer's companions.
+# 2 adds the spec, `decisions`, a full run's base, `data_source`, the text's checksum and the tokenizer's companions.
 FORMAT_VERSION = 2
 
 Segment = tuple[int, int]  # length in bytes, CRC-32
@@ -37,6 +37,7 @@ class RunDescription:
     # Given a saved position in data that has changed since: whether it was only mended, beyond that position.
     was_mended_after: Callable[[dict[str, Any]], bool] = lambda position: False
     spec: ModelSpec | None = None  # if None, it follows from `config` as it did in format 1
+    decisions: dict[str, Any] = field(default_factory=dict)  # what options such as "auto" came to
 
     @property
     def adapters_only(self) -> bool:
@@ -70,6 +71,7 @@ class Manifest:
     config: dict[str, Any]
     data_source: dict[str, Any] | None = None
     spec: dict[str, Any] | None = None
+    decisions: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def describe(cls, run: RunDescription, progress: Progress, weights_only: bool = False) -> Manifest:
@@ -85,6 +87,7 @@ class Manifest:
             config=run.config,
             data_source=run.data_source,
             spec=run.spec.as_json() if run.spec else None,
+            decisions=run.decisions,
         )
         return cls(**json.loads(manifest.to_json()))
 

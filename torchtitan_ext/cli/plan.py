@@ -23,6 +23,7 @@ _MACHINE_FLAGS = {
     "--gpu": ("NAME", 'a common card, such as "RTX 4090" or H100, for its memory and speed'),
     "--gpu-memory": ("SIZE", "the memory of each GPU, such as 24GiB"),
     "--host-memory": ("SIZE", "the memory of one machine (default: what this one allows)"),
+    "--cores": ("N", "the CPU cores of one machine (default: those here, or 16 if a GPU is described)"),
     "--headroom": ("SIZE", "memory to leave free on each GPU beyond the allowance, such as 2GiB or 10%%"),
     "--nodes": ("N", "the number of such machines (default: 1)"),
 }
@@ -59,9 +60,9 @@ def run(args: argparse.Namespace) -> None:
 def job_and_machine(config: Config, args: argparse.Namespace) -> tuple[Workload, Machine]:
     print_notices(config)
     given, model = vars(args), model_to_plan(config)
-    gpus, nodes = (_count(flag, given[flag]) for flag in ("--gpus", "--nodes"))
+    gpus, nodes, cores = (_count(flag, given[flag]) for flag in ("--gpus", "--nodes", "--cores"))
     gpu_bytes, host_bytes = (_size(flag, given[flag]) for flag in ("--gpu-memory", "--host-memory"))
-    machine = describe_machine(config.job.device, gpus, given["--gpu"], gpu_bytes, host_bytes, nodes or 1)
+    machine = describe_machine(config.job.device, gpus, given["--gpu"], gpu_bytes, host_bytes, nodes or 1, cores)
     if headroom := given["--headroom"]:
         capacity_bytes = machine.gpu.memory_bytes if machine.gpu else machine.host_bytes
         machine = replace(machine, headroom_bytes=_headroom_bytes(headroom, capacity_bytes))

@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
     if config.planning.auto:
         args.overrides += preflight.fitting_overrides(config, ranks)
     else:
-        preflight.check(config, ranks, ranks)
+        args.overrides += preflight.recomputing_overrides(config, ranks)
+        preflight.check(config_from_arguments(args), ranks, ranks)
     _announce(config)
     launch([sys.executable, "-m", "torchtitan_ext", "train", args.config, *args.overrides], ranks)
 

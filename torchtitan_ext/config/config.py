@@ -1,7 +1,7 @@
 """The validated settings of one run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,8 @@ class Config:
 
     @cached_property
     def strategy(self) -> Strategy:
-        return strategy_of(*self.extensions)
+        is_given = not self.given_keys.isdisjoint(self.settings_for(recompute=None, recompute_choice=None))
+        return replace(strategy_of(*self.extensions), recompute_is_given=is_given)
 
     def settings_for(self, **wishes: Any) -> dict[str, Any]:
         """The settings, by key, that would give these fields of the strategy these values."""

@@ -5,8 +5,11 @@ given in them, so nothing outside an extension needs to know its keys.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+# What a block keeps for backward. All but the last recompute the rest.
+Keep = Literal["input", "attention", "costly", "everything"]
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,14 @@ class Strategy:
     pins_memory: bool = True
     state_format: Literal["exact", "compact"] = "exact"
     state_folder: str | None = None
+    update: Literal["auto", "after_backward", "during_backward"] = "auto"
+    frozen_place: Literal["host", "disk"] = "host"
 
     recompute: Literal["none", "selective", "full"] = "none"
     recompute_choice: str = "2"  # if selective: "op", or every how many blocks
+    recompute_is_given: bool = False  # and not the default
+    keeps_attention: bool = False
+    kept_layers: int = 0
     tile_tokens: int | None = None
 
     trains_adapters: bool = False
@@ -68,3 +76,16 @@ class Strategy:
         if pipelined or not self.offloads_fast:
             return 1
         return min(micro_batches, self.max_micro_batches or micro_batches)
+
+    def recomputes_in_full(self, together: int) -> bool:
+        """Whatever `recompute` says. Micro-batches that go together multiply what is kept, so it must be asked for."""
+        return self.offloads_activations or (together > 1 and not self.recompute_is_given)
+
+    def keeps(self, n_layers: int, together: int) -> list[Keep]:
+        """By block."""
+        mode = replace(self, recompute="full") if self.recomputes_in_full(together) else self
+        otherwise: Keep = "costly" if mode.recomputes_per_op else "attention" if self.keeps_attention else "input"
+        recomputed = range(mode.recompute_period - 1, n_layers - self.kept_layers, mode.recompute_period)
+        return [
+            otherwise if layer in recomputed and mode.recompute != "none" else "everything" for layer in range(n_layers)
+        ]

@@ -105,6 +105,27 @@ class FSDPGroup:
 
         group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
 
+    @property
+    def is_gathering(self) -> bool:
+        """Whether the shards may be read at any time from now, until `after_gather`."""
+        return self._group._all_gather_result is not None
+
+    @property
+    def has_begun_gather(self) -> bool:
+        return self.is_gathering or self._group.is_unsharded
+
+    def after_gather(self, hook: Callable[[], None]) -> None:
+        """Call `hook` once the compute stream has waited for the shards to be read."""
+        group, finish = self._group, self._group.wait_for_unshard
+
+        def wait_for_unshard() -> None:
+            was_gathering = self.is_gathering
+            finish()
+            if was_gathering:
+                hook()
+
+        group.wait_for_unshard = wait_for_unshard
+
     def after_first_gather(self, hook: Callable[[], None]) -> None:
         group, finish = self._group, self._group.wait_for_unshard
         pending = [hook]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan_ext.config.options import strategy_of
 from torchtitan_ext.config.strategy import Lever
-from torchtitan_ext.extension import Extension, Finding, JobInfo, Policies, Refusal, option
+from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, is_outside, option
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
@@ -36,6 +36,19 @@ class ActivationCheckpoint(Extension):
         "A number n recomputes every n-th block; `op` keeps attention and narrow matmuls, and recomputes the rest.",
         lever=Lever("recompute_choice", "the least recomputation that fits"),
     )
+    keep_attention: bool = option(
+        "activation_checkpoint.keep_attention",
+        False,
+        "A block that is recomputed keeps attention's output, on the host if its input is there.",
+        lever=Lever("keeps_attention", "there is room for attention's output, so backward does not compute it again"),
+    )
+    keep_layers: int = option(
+        "activation_checkpoint.keep_layers",
+        0,
+        "The last so many blocks keep everything on the device, and are not recomputed.",
+        ge=0,
+        lever=Lever("kept_layers", "the GPU has room for this many blocks' activations, so they are not recomputed"),
+    )
     preserve_rng_state: bool = option(
         "activation_checkpoint.preserve_rng_state", True, "Draw the same dropout masks when recomputing."
     )
@@ -60,10 +73,15 @@ class ActivationCheckpoint(Extension):
         is_count = choice.isascii() and choice.isdecimal() and len(choice) < 10 and int(choice) > 0
         if self.mode == "selective" and not (self.per_op or is_count):
             yield Refusal("activation_checkpoint.selective_ac_option", f'is {choice!r}, but must be "op", or 1 or more')
-        if self.debug and self.per_op:
+        if self.debug and (self.per_op or self.keep_attention):
+            what = '"op"' if self.per_op else "keep_attention"
             yield Refusal(
-                "activation_checkpoint.debug", 'does not work with "op". Use --activation_checkpoint.debug false'
+                "activation_checkpoint.debug", f"does not work with {what}. Use --activation_checkpoint.debug false"
             )
+        if self.mode == "none" and not config.strategy.offloads_activations:
+            for name in ("keep_attention", "keep_layers"):
+                if getattr(self, name):
+                    yield Notice(f"activation_checkpoint.{name}", 'has no effect: the mode "none" keeps everything')
         has_dropout = config.strategy.trains_adapters and config.strategy.adapter_dropout
         if not self.preserve_rng_state and self.mode != "none" and has_dropout:
             yield Refusal(
@@ -78,18 +96,28 @@ class ActivationCheckpoint(Extension):
         from torchtitan_ext.nn.mixin import mix_in
         from torchtitan_ext.nn.recompute import Checkpointed, CheckpointedPerOp
 
-        if policies.route.value is not None:
-            if self.mode != "full":
-                job.notice(
-                    "activation_checkpoint.mode",
-                    'works as "full", because activations wait on the host. To keep it, use '
-                    + job.config.flags_for(max_micro_batches=1, offloads_activations=False),
-                )
+        strategy, together, has_route = job.config.strategy, policies.micro_batches_together, policies.route.value
+        if policies.route.owner is not None and is_outside(policies.route.owner):
+            if self.mode != "full" or self.keep_attention or self.keep_layers:
+                job.notice("activation_checkpoint.mode", f"is left to {type(policies.route.owner).__name__}'s route")
             return
-        if self.mode == "none":
-            return
+        if has_route and self.mode != "full" and strategy.recomputes_in_full(together):
+            self._explain_full(job)
         arguments: dict[str, Any] = self.model_dump(
             include={"preserve_rng_state", "determinism_check", "early_stop", "debug"}
         )
-        for block in model.blocks[self.every_nth - 1 :: self.every_nth]:
-            mix_in(block, CheckpointedPerOp if self.per_op else Checkpointed, checkpoint_arguments=arguments)
+        for block, keep in zip(model.blocks, strategy.keeps(len(model.blocks), together), strict=True):
+            if keep == "input" and not has_route:
+                mix_in(block, Checkpointed, checkpoint_arguments=arguments)
+            # A route can keep these on the host, but cannot see into a compiled block.
+            elif keep in ("attention", "costly") and (strategy.compiles or not has_route):
+                mix_in(
+                    block, CheckpointedPerOp, checkpoint_arguments=arguments, keeps_only_attention=keep == "attention"
+                )
+
+    def _explain_full(self, job: JobInfo) -> None:
+        if job.config.strategy.offloads_activations:
+            why = f"activations wait on the host. To keep it, use {job.config.flags_for(offloads_activations=False)}"
+        else:
+            why = "it is not set, and what it keeps would be kept for every micro-batch. Set it if there is room"
+        job.notice("activation_checkpoint.mode", f'works as "full", because {why}')

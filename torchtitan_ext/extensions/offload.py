@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+import os
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from torchtitan_ext.config.options import strategy_of
 from torchtitan_ext.config.strategy import Lever
+from torchtitan_ext.engine.fast.update_mode import gains_from_early_update, obstacle_to_early_update, refuse_obstacle
 from torchtitan_ext.extension import (
     Extension,
     Finding,
@@ -16,6 +19,7 @@ from torchtitan_ext.extension import (
     Notice,
     Policies,
     Refusal,
+    import_path,
     option,
     outside_contributors,
 )
@@ -25,7 +29,10 @@ if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
     from torchtitan_ext.parallel.fsdp import Placement
 
-_FAST_ENGINE_FIELDS = ("weights", "resident_layers", "max_micro_batches", "overlap_update", "disk_path")
+_FAST_ENGINE_FIELDS = ("weights", "resident_layers", "max_micro_batches", "overlap_update", "disk_path", "frozen")
+_UPDATE = "offload.update"
+
+logger = logging.getLogger(__name__)
 
 
 class CPUOffload(Extension):
@@ -78,6 +85,30 @@ class CPUOffload(Extension):
         "Begin the next forward while the host still updates later blocks.",
         lever=Lever("overlaps_update"),
     )
+    update: Literal["auto", "after_backward", "during_backward"] = option(
+        _UPDATE,
+        "auto",
+        "When the host updates. `auto` takes `during_backward` where that applies and there are the cores for it.",
+        lever=Lever(
+            "update",
+            {
+                "during_backward": "the host updates while backward runs",
+                "after_backward": "the host updates after backward, in less memory and with less arithmetic",
+            },
+        ),
+    )
+    frozen: Literal["host", "disk"] = option(
+        "offload.frozen",
+        "host",
+        "Where the blocks' frozen base waits. `disk` keeps it in `offload.disk_path`, from one run to the next.",
+        lever=Lever(
+            "frozen_place",
+            {
+                "disk": "the frozen blocks are read from the disk as they are needed",
+                "host": "the frozen blocks fit RAM",
+            },
+        ),
+    )
     disk_path: str | None = option(
         "offload.disk_path", None, "Keep the optimizer state in this folder, not in RAM.", lever=Lever("state_folder")
     )
@@ -126,6 +157,28 @@ class CPUOffload(Extension):
                 yield Notice("offload.max_micro_batches", "has no effect: a pipeline runs micro-batches one by one")
         if self.uses_fast_engine and config.optimizer.implementation != "fused":
             yield Notice("optimizer.implementation", "has no effect: the fast engine has its own one-pass update")
+        yield from self._review_update(config)
+        if self.frozen == "disk" and self.offloads_fast:
+            yield from self._review_frozen_on_disk(config)
+
+    def _review_update(self, config: Config) -> Iterator[Finding]:
+        if self.update != "during_backward":
+            return
+        if not self.enable:
+            yield Notice(_UPDATE, "has no effect without --training.enable_cpu_offload")
+        elif self.engine == "stock":
+            yield Refusal(_UPDATE, '"during_backward" needs the fast engine. Use --offload.engine fast')
+        elif obstacle := obstacle_to_early_update(config):
+            yield Refusal(_UPDATE, f'"during_backward" does not work with {obstacle}, or --{_UPDATE} auto')
+
+    def _review_frozen_on_disk(self, config: Config) -> Iterator[Finding]:
+        if not self.disk_path:
+            yield Refusal("offload.frozen", '"disk" needs a folder. Use --offload.disk_path FOLDER')
+        if not config.strategy.trains_adapters:
+            flag = config.flags_for(trains_adapters=True)
+            yield Refusal("offload.frozen", f'"disk" is for the base of adapters. Use {flag}, or --offload.frozen host')
+        if not self.weights:
+            yield Refusal("offload.frozen", '"disk" needs the weights offloaded. Use --offload.weights true')
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         from torchtitan_ext.engine.fast.host_memory import HostMemory
@@ -147,14 +200,42 @@ class CPUOffload(Extension):
                 disk_path=Path(self.disk_path).expanduser() if self.disk_path and self.enable else None,
                 overlap_update=self.overlap_update,
                 disk_setting="offload.disk_path",
+                updates_during_backward=self.offloads_fast and self._decide_update(policies, job),
+                is_streamed=_is_of_the_base(job) if self.offloads_fast and self.frozen == "disk" else None,
+                base_settings={
+                    import_path(each): each.model_dump(mode="json") for each in outside_contributors(job.config)
+                },
             )
             policies.engine.claim(self, partial(FastEngine, settings=settings, host_memory=host_memory))
         if self.activations or together > 1:
             from torchtitan_ext.engine.fast.activation_offload import ActivationOffload
             from torchtitan_ext.engine.fast.layer_major import LayerMajor
 
-            policies.route.claim(self, partial(LayerMajor, offload=ActivationOffload(job.device, host_memory)))
+            keeps = job.config.strategy.keeps(job.model.n_layers, together)
+            if job.config.strategy.compiles:  # a compiled block then recomputes by itself
+                keeps = ["input" if keep == "input" else "everything" for keep in keeps]
+            offload = ActivationOffload(job.device, host_memory)
+            policies.route.claim(self, partial(LayerMajor, offload=offload, keeps=keeps))
             policies.micro_batches_together = together
+
+    def _decide_update(self, policies: Policies, job: JobInfo) -> bool:
+        """Whether it is during backward. A resumed run keeps what `auto` came to, on any machine."""
+        obstacle = obstacle_to_early_update(job.config, job.micro_batches)
+        refuse_obstacle(job.config, job.micro_batches)
+        if self.update != "auto":
+            is_early, why = self.update == "during_backward", "as set"
+        elif obstacle:
+            is_early, why = False, f"since during_backward does not work with {obstacle.partition('. Use')[0]}"
+        elif job.earlier_decisions is not None:
+            is_early, why = job.earlier_decisions.get(_UPDATE) == "during_backward", "as the run began"
+        else:
+            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            is_early = job.device.type != "cpu" and gains_from_early_update(job.config, job.host_threads, local_ranks)
+            is_early &= not outside_contributors(job.config)  # whose hooks would have each step settled
+            why = f"chosen for this job and {job.host_threads} thread(s) a rank"
+        policies.decisions[_UPDATE] = "during_backward" if is_early else "after_backward"
+        logger.info(f"Update: {policies.decisions[_UPDATE]}, {why}")
+        return is_early
 
     def _gains_without_offload(self, job: JobInfo) -> bool:
         """With its twin the fast engine is the faster one on the device too, unless the stock one is asked for.
@@ -188,3 +269,9 @@ class CPUOffload(Extension):
         # torch's AdamW needs whole fp32 weights. Ours keep them in halves, so a gather has nothing to cast.
         needs_torch = is_resident and not uses_twin("adam", job.device)
         return Placement(policy, torch.float32 if needs_torch else job.compute_dtype)
+
+
+def _is_of_the_base(job: JobInfo) -> Callable[[str], bool]:
+    from torchtitan_ext.nn.lora import NF4Linear
+
+    return lambda name: name in job.model.spec.parameters or name.endswith(NF4Linear.STORED_LEAVES)

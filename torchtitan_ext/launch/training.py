@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.load import with_values
 from torchtitan_ext.extension import is_fully_described
 from torchtitan_ext.metrics.report import StepReport
 from torchtitan_ext.planner import preflight
@@ -26,7 +27,7 @@ def train(config: Config, stop_requested: Callable[[], bool] = lambda: False) ->
 
 
 class PlannedTrainer(Trainer):
-    """Logs the predicted peaks beside the measured ones, and says what to try if memory runs out."""
+    """Logs the predicted peaks and speed beside the measured ones, and says what to try if memory runs out."""
 
     def __init__(self, run: Run, stop_requested: Callable[[], bool] = lambda: False) -> None:
         super().__init__(run, stop_requested, [_Planner(run)])
@@ -34,7 +35,8 @@ class PlannedTrainer(Trainer):
 
 class _Planner(Callback):
     def __init__(self, run: Run) -> None:
-        self._config, self._forecast = run.config, Forecast(run.config, run.world.device, run.world.rank)
+        self._config = with_values(run.config, run.built.policies.decisions)  # the run as it is, with nothing to guess
+        self._forecast = Forecast(self._config, run.world.device, run.world.rank)
 
     def around_loop(self) -> AbstractContextManager[object]:
         return self._forecast

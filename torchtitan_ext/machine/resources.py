@@ -7,7 +7,6 @@ by `using_resources`.
 import contextlib
 import mmap
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from torchtitan_ext.machine.cards import has_bf16, has_float8
 from torchtitan_ext.machine.state_file import StateFile
+from torchtitan_ext.machine.threads import PriorityThreads
 
 HUGE_PAGE_BYTES = 2 * 2**20
 
@@ -35,9 +35,9 @@ class Resources:
             pages.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes)
         return torch.frombuffer(pages, dtype=torch.uint8, count=size_bytes).zero_()  # now, so that a lack shows at once
 
-    def update_threads(self, count: int) -> Executor:
-        """For the host's kernels, which work in place."""
-        return ThreadPoolExecutor(count, thread_name_prefix="host-update")
+    def threads(self, count: int, name: str, device: torch.device) -> PriorityThreads:
+        """For work in place, such as the host's kernels."""
+        return PriorityThreads(count, name, device)
 
     def state_file(self, folder: Path, setting: str) -> StateFile:
         return StateFile(folder, setting)

@@ -15,6 +15,16 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.sizes import format_size
 
 
+def transfer(descriptor: int, tensor: Tensor, offset: int, write: bool) -> None:
+    """All of a host tensor's bytes, to or from a file. Threads may share the descriptor."""
+    left = tensor.view(torch.uint8).numpy().data
+    while left:
+        done = (os.pwritev if write else os.preadv)(descriptor, [left], offset)
+        if not done:
+            raise OSError("the file ends early")
+        left, offset = left[done:], offset + done
+
+
 class StateFile:
     """One rank's file. It has no name, so the system removes it however the process ends."""
 
@@ -51,13 +61,8 @@ class StateFile:
         return kept[str(slot)][:size_bytes].view(dtype)
 
     def transfer(self, tensor: Tensor, offset: int, write: bool) -> None:
-        left = tensor.view(torch.uint8).numpy().data
         with self._explaining("write" if write else "read"):
-            while left:
-                done = (os.pwritev if write else os.preadv)(self._file.fileno(), [left], offset)
-                if not done:
-                    raise OSError("the file ends early")
-                left, offset = left[done:], offset + done
+            transfer(self._file.fileno(), tensor, offset, write)
 
     def close(self) -> None:
         self._file.close()

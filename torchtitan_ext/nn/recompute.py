@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 _MATMULS = frozenset({"aten::mm", "aten::_scaled_mm"})
-_ALWAYS_KEPT = frozenset(
+_ATTENTION = frozenset(
     {
         "aten::_scaled_dot_product_flash_attention",
         "aten::_scaled_dot_product_flash_attention_for_cpu",
@@ -17,29 +17,45 @@ _ALWAYS_KEPT = frozenset(
         "aten::_scaled_dot_product_fused_attention_overrideable",
         "torchtitan_ext::packed_attention",
         "torchtitan_ext::varlen_attention",
-        "_c10d_functional::reduce_scatter_tensor",
-        "aten::max",  # float8's scales: one number that takes a pass over the tensor
     }
 )
+_ALWAYS_KEPT = _ATTENTION | {
+    "_c10d_functional::reduce_scatter_tensor",
+    "aten::max",  # float8's scales: one number that takes a pass over the tensor
+}
 
 
-def keep_costly_outputs(context: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep attention, and each matmul that is no wider than its input; the wide ones hold most of the memory.
+def is_attention(op: Any, *args: Any) -> bool:
+    return op.name() in _ATTENTION
+
+
+def is_costly(op: Any, *args: Any) -> bool:
+    """Attention, and each matmul that is no wider than its input; the wide ones hold most of the memory.
 
     The rule looks at shapes, not at a matmul's place in the block, so LoRA and float8 do not shift it.
     """
     name = op.name()
     if name in _MATMULS:
-        keep = args[1].shape[1] <= args[1].shape[0]
-    elif name == "torchtitan_ext::linear_with_adapter":
-        keep = args[1].shape[0] <= args[0].shape[-1]
-    else:
-        keep = name in _ALWAYS_KEPT
-    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+        return args[1].shape[1] <= args[1].shape[0]
+    if name == "torchtitan_ext::linear_with_adapter":
+        return args[1].shape[0] <= args[0].shape[-1]
+    return name in _ALWAYS_KEPT
+
+
+def keep_costly_outputs(context: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if is_costly(op, *args) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _keep_attention(context: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if is_attention(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _per_op_contexts() -> Any:
     return create_selective_checkpoint_contexts(keep_costly_outputs)
+
+
+def _attention_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_keep_attention)
 
 
 class Checkpointed(nn.Module):
@@ -58,10 +74,13 @@ class CheckpointedPerOp(nn.Module):
     """Mixin: keep only the costly outputs. It wraps forward, so that torch.compile sees the choice."""
 
     checkpoint_arguments: dict[str, Any]
+    keeps_only_attention = False
 
     def forward(self, *inputs: Any) -> Tensor:
-        arguments = self.checkpoint_arguments
-        return checkpoint(super().forward, *inputs, use_reentrant=False, context_fn=_per_op_contexts, **arguments)
+        contexts = _attention_contexts if self.keeps_only_attention else _per_op_contexts
+        return checkpoint(
+            super().forward, *inputs, use_reentrant=False, context_fn=contexts, **self.checkpoint_arguments
+        )
 
 
 def in_tiles(per_token: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int) -> Tensor:

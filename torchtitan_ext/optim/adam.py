@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -47,3 +48,33 @@ class AdamStep:
             rate=np.float32(self.lr * v_correction / m_correction),
             eps=np.float32(options.eps * v_correction),
         )
+
+
+# Leaves the weight and the moments as they are, whatever the gradient.
+_NO_STEP = Coefficients(*map(np.float32, (0, 0, 1, 0, 1, 0, 0, 1)))
+
+
+@dataclass(frozen=True)
+class EarlyPass:
+    """A pass that replaces the `guessed` step by the `true` one, and then takes the `following` one by a guess.
+
+    Without a `true` step, the guess is taken back. The first two have the last gradient, and the third the new one.
+    """
+
+    guessed: AdamStep | None
+    true: AdamStep | None
+    following: AdamStep | None
+
+    @cached_property
+    def coefficients(self) -> tuple[Coefficients, Coefficients, Coefficients]:
+        guessed, true, following = (
+            s.coefficients if s else _NO_STEP for s in (self.guessed, self.true, self.following)
+        )
+        if self.true is None:  # the guess has decayed the weight too
+            following = following._replace(shrink=following.shrink / guessed.shrink)
+        return guessed, true, following
+
+    @property
+    def number(self) -> int:
+        """Differs from that of the other passes near it, to seed their rounding."""
+        return self.following.number if self.following else -(self.guessed.number if self.guessed else 0)

@@ -20,7 +20,7 @@ from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.kernels.adam import adam_compact, adam_exact
 from torchtitan_ext.kernels.host import as_arrays
 from torchtitan_ext.optim import kernels
-from torchtitan_ext.optim.adam import AdamStep
+from torchtitan_ext.optim.adam import AdamStep, EarlyPass
 from torchtitan_ext.optim.state import Field
 
 
@@ -88,6 +88,12 @@ class Split(Float32):
     def update_with_twin(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep) -> None:
         adam_exact(weight, gradient, state[0], state[1], state[2], list(map(float, step.coefficients)))
 
+    def update_early(
+        self, weight: Tensor, gradients: Sequence[Tensor], state: Sequence[Tensor], early: EarlyPass, start: int
+    ) -> None:
+        """On the host, with the last gradient and the new one, in bf16."""
+        kernels.update_split_early(*as_arrays(weight, *gradients, *state), *early.coefficients)
+
 
 class Compact:
     """One word holds, from the top: sqrt(v) as an unsigned 16-bit float, m / sqrt(v) in 8 bits, and 8 more weight bits.
@@ -131,6 +137,12 @@ class Compact:
         coefficients = list(map(float, step.coefficients))
         adam_compact(weight, gradient, state[0], coefficients, self._ratio_unit, _noise_seed(step, 0))
 
+    def update_early(
+        self, weight: Tensor, gradients: Sequence[Tensor], state: Sequence[Tensor], early: EarlyPass, start: int
+    ) -> None:
+        unit, seed = np.float32(self._ratio_unit), np.uint32(_noise_seed(early, start + 2**31))
+        kernels.update_compact_early(*as_arrays(weight, *gradients, *state), *early.coefficients, unit, seed)
+
     def update_with_torch(
         self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: AdamStep, start: int
     ) -> None:
@@ -166,7 +178,7 @@ class Compact:
         words.bitwise_and_(0xFFFF).bitwise_or_((root.view(torch.int32) + noise) << 1 & ~0xFFFF)
 
 
-def _noise_seed(step: AdamStep, start: int) -> int:
+def _noise_seed(step: AdamStep | EarlyPass, start: int) -> int:
     return (start + step.number * 0x632BE5AB) % 2**32
 
 

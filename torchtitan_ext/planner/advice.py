@@ -84,6 +84,8 @@ def _device_remedies(config: Config, when: str) -> Iterator[str]:
     if when == "the loss" and (chunk := min(training.loss_chunk_tokens, training.seq_len) // 4):
         yield f"--training.loss_chunk_tokens {chunk}"
     holds_activations = when in ("forward", "backward", "the loss")
+    if holds_activations and strategy.kept_layers:
+        yield f"{flags(kept_layers=strategy.kept_layers // 2)}, or fewer"
     if holds_activations and strategy.recompute != "full" and not strategy.offloads_activations:
         yield flags(recompute="full")
     is_pipelined = config.parallelism.pipeline_degree > 1
@@ -110,12 +112,18 @@ def _host_remedies(config: Config) -> Iterator[str]:
         yield "--checkpoint.async_mode disabled"
     if strategy.offloads and strategy.engine == "stock":
         yield flags(engine="fast")
+    if strategy.offloads_fast and strategy.update == "during_backward":
+        yield flags(update="after_backward")
+    if strategy.keeps_attention or (strategy.offloads_fast and strategy.recomputes_per_op):
+        yield flags(recompute="full", keeps_attention=False)
     if strategy.offloads:
         yield f"{flags(resident_layers=strategy.resident_layers + 1)} or more, if the GPU has room"
     if strategy.offloads_activations:
         yield flags(offloads_activations=False)
     if not strategy.state_folder and not strategy.trains_adapters:
         yield flags(state_folder="FOLDER") if strategy.offloads else flags(offloads=True, state_folder="FOLDER")
+    if strategy.offloads and strategy.trains_adapters and strategy.frozen_place == "host":
+        yield flags(frozen_place="disk", state_folder=strategy.state_folder or "FOLDER")
     if strategy.state_format == "exact" and not strategy.trains_adapters:
         yield f"{flags(state_format='compact')}, which changes the maths slightly"
     yield from _adapters(config)

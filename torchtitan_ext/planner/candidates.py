@@ -26,11 +26,12 @@ class Level(IntEnum):
     NOTHING = 0
     STATE = 1
     WEIGHTS = 2
+    FROZEN = 3  # and the frozen weights leave the host too
 
 
 @dataclass(frozen=True)
 class Candidate:
-    work: Workload  # with no resident layers
+    work: Workload  # with no resident or kept layers
     level: Level
     changes: int
 
@@ -58,7 +59,9 @@ def _recomputation(strategy: Strategy) -> tuple[str, str]:
 def candidates(own: Workload) -> Iterator[Candidate]:
     training, settings = own.config.training, own.config.flat()
     sequences = training.local_batch_size * own.geometry.micro_batches
-    for level, size in product(Level, (size for size in range(1, sequences + 1) if sequences % size == 0)):
+    can_stream = own.strategy.trains_adapters and own.strategy.state_folder
+    levels = [level for level in Level if level != Level.FROZEN or can_stream]
+    for level, size in product(levels, (size for size in range(1, sequences + 1) if sequences % size == 0)):
         micro_batches = sequences // size
         common = own.config.settings_for(**_placement(level)) | {"training.local_batch_size": size}
         if training.global_batch_size != -1:  # which settles the count, and would give way to a flag for that
@@ -75,7 +78,10 @@ def candidates(own: Workload) -> Iterator[Candidate]:
 
 
 def _placement(level: Level) -> Wishes:
-    wishes = {"offloads": level != Level.NOTHING, "resident_layers": 0, "offloads_weights": level != Level.STATE}
+    """What spare memory is spent on starts at nothing."""
+    wishes: Wishes = {"resident_layers": 0, "kept_layers": 0, "keeps_attention": False}
+    wishes |= {"offloads": level != Level.NOTHING, "offloads_weights": level != Level.STATE}
+    wishes |= {"frozen_place": "disk" if level == Level.FROZEN else "host"}
     return wishes if level == Level.NOTHING else {**wishes, "engine": "fast"}
 
 

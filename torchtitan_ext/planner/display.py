@@ -11,7 +11,7 @@ from rich.text import Text
 from torchtitan_ext.errors import UserError, optional_import
 from torchtitan_ext.machine.sizes import GIB, format_size
 from torchtitan_ext.planner.plan import Memory, Plan
-from torchtitan_ext.planner.step_time import format_seconds
+from torchtitan_ext.planner.step_time import format_duration, format_seconds, two_digits
 from torchtitan_ext.planner.timeline import Kind, Moment, peak
 
 _COLOURS: dict[Kind, str] = {  # told apart under the common kinds of colour blindness
@@ -40,16 +40,23 @@ def print_plan(plan: Plan) -> None:
             console.print(line)
     if len(plan.stage_peak_bytes) > 1 and plan.machine.gpu:
         console.print(f"\nGPU peaks by pipeline rank: {', '.join(map(format_size, plan.stage_peak_bytes))}")
-    disk = (
-        f"{format_size(plan.disk_bytes)} of optimizer state, {format_size(plan.checkpoint_bytes)} for each checkpoint"
-    )
+    disk = f"{format_size(plan.frozen_disk_bytes)} of frozen weights, " if plan.frozen_disk_bytes else ""
+    disk += f"{format_size(plan.disk_bytes)} of optimizer state, "
+    disk += f"{format_size(plan.checkpoint_bytes)} for each checkpoint"
     busy = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in time.parts.items() if seconds)
     console.print(f"\nPinned: {format_size(plan.pinned_bytes)} of the host's. Disk: {disk}.")
     console.print(f"Step time, a rough estimate: {time}, from {plan.machine.speeds().source}.\n  Busy: {busy}.")
+    console.print(f"  That is {two_digits(plan.tokens_per_second)} tokens/s, and {_length_of_the_run(plan)}.")
     for note in plan.notes:
         console.print(f"Note: {note}")
     verdict = "It fits." if plan.fits else f"It does not fit: it needs about {plan.shortfall}."
     console.print(f"\n{verdict}", style="bold green" if plan.fits else "bold red")
+
+
+def _length_of_the_run(plan: Plan) -> str:
+    if plan.run_seconds is None:
+        return f"{format_duration(1e6 / plan.tokens_per_second)} for each million tokens of an epoch"
+    return f"{format_duration(plan.run_seconds)} for the run's {plan.work.config.training.steps:,} steps"
 
 
 def _memories(plan: Plan) -> list[tuple[str, Memory]]:

@@ -1,8 +1,8 @@
 """A rank's timeline for the whole job, from traces of a few blocks and micro-batches. Imports no torch.
 
-Blocks form runs that are treated alike: within one pipeline stage, resident or not, and with the same parameters in the
-spec. A long run is traced as its two ends, and again with one more block between them. Memory at each moment is linear
-in a run's length, so the difference gives it for any length, and the peak is at one of the ends.
+Blocks form runs that are treated alike: within one pipeline stage, resident or not, among the kept layers or not, and
+with the same parameters in the spec. A long run is traced as its two ends, and again with one more block between them.
+Memory at each moment is linear in a run's length, so the difference gives it for any length, and the peak is at an end.
 
 The extensions always rewrite the whole model, and only the blocks that are traced get memory. So an extension that
 treats blocks by their numbers is planned as it runs.
@@ -46,24 +46,38 @@ def rank_timeline(
     failed_twins: frozenset[str] = frozenset(),
     has_bf16: bool = True,
 ) -> Timeline:
-    geometry, layout, period = work.geometry, work.geometry.layout, work.strategy.recompute_period
+    job = Job("", work.model, work.geometry, 0, on_gpu, has_float8, failed_twins, has_bf16)
     together = min(work.together, _MICRO_BATCHES_TOGETHER)
-    micro_batches = together * min(work.groups, _GROUPS)
-    kinds = [(kind, block < work.resident_layers) for block, kind in enumerate(work.inventory.block_kinds)]
-    wishes = {"max_micro_batches": together} if work.strategy.offloads_fast else {}
+    few = _for_all_blocks(tracer, work, job, pipeline_rank, together)
+    if (missing := work.together - together) and work.blocks_keeping["everything"]:  # each adds to the device too
+        one_more = _for_all_blocks(tracer, work, job, pipeline_rank, together + 1)
+        return _combined([(1 - missing, few), (missing, one_more)])
+    return _with_all_micro_batches(few, work.together / together)
+
+
+def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int, together: int) -> Timeline:
+    geometry, layout, strategy = work.geometry, work.geometry.layout, work.strategy
+    period = 1 if strategy.recomputes_in_full(together) else strategy.recompute_period
+    micro_batches, first_kept = together * min(work.groups, _GROUPS), work.model.n_layers - strategy.kept_layers
+    kinds = [
+        (kind, block < work.resident_layers, block >= first_kept)
+        for block, kind in enumerate(work.inventory.block_kinds)
+    ]
+    update = "during_backward" if work.updates_early else "after_backward"
+    wishes = {"max_micro_batches": together, "update": update} if strategy.offloads_fast else {}
     settings = _settings(work.config, **wishes)
-    settings_for_any_residents = _settings(work.config, resident_layers=0, **wishes)
+    settings_for_any_blocks = _settings(work.config, resident_layers=0, kept_layers=0, **wishes)
 
     def trace(runs: Sequence[Sequence[int]]) -> Timeline:
         blocks = [block for run in runs for block in run]
         stages = [[block for block in blocks if block in stage] for stage in geometry.stages]
         shortened = replace(geometry, stages=stages, micro_batches=micro_batches, global_batch_size=0)
         rank = pipeline_rank * (layout.ranks // layout.pipeline)
-        job = Job(settings, work.model, shortened, rank, on_gpu, has_float8, failed_twins, has_bf16)
+        traced = replace(job, settings=settings, geometry=shortened, rank=rank)
         # Which blocks are traced makes no difference, but only what they are like.
-        alike = [[(kinds[block], block % period) for block in stage] for stage in stages]
-        likeness = replace(job, settings=settings_for_any_residents, geometry=replace(shortened, stages=[])), alike
-        return _renumbered(tracer.trace(job, repr(likeness)), blocks)
+        alike = [[(kinds[block], work.keeps[block]) for block in stage] for stage in stages]
+        likeness = replace(traced, settings=settings_for_any_blocks, geometry=replace(shortened, stages=[])), alike
+        return _renumbered(tracer.trace(traced, repr(likeness)), blocks)
 
     own_stages = geometry.stages[pipeline_rank :: layout.pipeline]
     whole = [list(run) for stage in own_stages for _, run in groupby(stage, key=kinds.__getitem__)]
@@ -74,7 +88,7 @@ def rank_timeline(
         if missing := (len(run) - len(ends)) // period:
             longer = [*run[: len(ends) // 2 + period], *ends[len(ends) // 2 :]]
             terms += [(missing, trace([*short[:index], longer, *short[index + 1 :]])), (-missing, base)]
-    return _with_all_micro_batches(_combined(terms), work.together / together)
+    return _combined(terms)
 
 
 def _ends(run: list[int], period: int) -> list[int]:
@@ -89,7 +103,8 @@ def _settings(config: Config, **wishes: Any) -> str:
     values |= {"training.global_batch_size": -1, "training.gradient_accumulation_steps": None}
     values["job.extensions"] = [import_path(extension) for extension in config.extensions if is_outside(extension)]
     declared = declared_options(map(type, config.extensions))
-    changed = {key: value for key, value in values.items() if value != declared[key].default}
+    spoken = config.settings_for(recompute=None) if config.strategy.recompute_is_given else {}
+    changed = {key: value for key, value in values.items() if value != declared[key].default or key in spoken}
     return json.dumps({key: value for key, value in changed.items() if not key.startswith(_UNREAD)})
 
 

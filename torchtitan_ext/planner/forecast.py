@@ -17,6 +17,7 @@ from torchtitan_ext.metrics.report import StepReport
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.plan import Plan, make_plan
+from torchtitan_ext.planner.step_time import two_digits
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
 from torchtitan_ext.training.selfcheck.choice import twins_that_failed
@@ -71,12 +72,12 @@ class BackgroundPlan:
 
 
 class Forecast(BackgroundPlan):
-    """Logs the predicted peaks beside the measured ones, once the plan is ready and two steps are done."""
+    """Logs the predicted peaks and speed beside the measured ones, once the plan is ready and two steps are done."""
 
     def __init__(self, config: Config, device: torch.device, rank: int) -> None:
         super().__init__(config, device, _LOWEST_PRIORITY)
         self._is_wanted = rank == 0 and device.type != "cpu" and config.planning.compare
-        self._device_peaks: list[int] = []
+        self._reports: list[StepReport] = []
 
     def __enter__(self) -> Self:
         return super().__enter__() if self._is_wanted else self
@@ -84,14 +85,20 @@ class Forecast(BackgroundPlan):
     def compare(self, report: StepReport) -> None:
         if not self._is_wanted:
             return
-        self._device_peaks.append(report.device_peak_bytes)
-        if self._thread.is_alive() or len(self._device_peaks) < 2:
+        self._reports.append(report)
+        if self._thread.is_alive() or len(self._reports) < 2:
             return
         self._is_wanted = False
         self._cleanup.close()
-        if self.plan is not None:
-            device = _pair(self.plan.device.peak_bytes, max(self._device_peaks))
-            logger.info(f"Peak memory: GPU {device}; host {_pair(self.plan.host.peak_bytes, report.host_peak_bytes)}")
+        if (plan := self.plan) is not None:
+            device = _pair(plan.device.peak_bytes, max(each.device_peak_bytes for each in self._reports))
+            # By the last report, since the first step warms up.
+            logger.info(
+                f"Peak memory: GPU {device}; host {_pair(plan.host.peak_bytes, report.host_peak_bytes)}. "
+                f"Tokens/s: {two_digits(plan.tokens_per_second)} predicted, bound by the {plan.step_time.bound_by}; "
+                f"{report.tokens / report.seconds:,.0f} measured, waiting for the host or the disk "
+                f"{report.host_wait_seconds / report.seconds:.0%} of the time"
+            )
 
 
 def _pair(predicted_bytes: int, measured_bytes: int) -> str:

@@ -30,6 +30,7 @@ _MAX_FIXED_SHARE = 1 / 8  # binds only on capacities that no real machine has
 _MATMUL_EFFICIENCY = 0.75  # of a data sheet's peak
 _BUS_EFFICIENCY = 0.75
 _UNKNOWN_CARD = Card("", 150e12, 0, 0, PCIE_4)
+_DESCRIBED_CORES = 16
 _CPU_FLOPS_PER_CORE = 50e9
 _HOST_UPDATE_PER_CORE = 0.5e9  # parameters per second
 _HOST_UPDATE_LIMIT = 2e9  # at which a desktop's memory is saturated
@@ -95,10 +96,17 @@ class Machine:
     nodes: int = 1
     is_this_one: bool = False
     headroom_bytes: int = 0  # that the user wants left free on each GPU, or on the host if there is none
+    cores: int | None = None  # of one machine
 
     @property
     def ranks(self) -> int:
         return self.local_ranks * self.nodes
+
+    @cached_property
+    def threads_per_rank(self) -> int:
+        if self.cores is None:
+            return host.threads_per_rank(self.local_ranks) if self.is_this_one else 1
+        return max(1, self.cores // self.local_ranks)
 
     @cached_property
     def process_bytes(self) -> int:
@@ -140,10 +148,10 @@ class Machine:
         rates = load_rates() if self.is_this_one else None
         card = find_card(name) or _UNKNOWN_CARD
         bus, cpu_sharers = card.bus_bytes_per_second * _BUS_EFFICIENCY, 1 if self.gpu else self.local_ranks
-        if rates is not None and rates.device_name == name:
+        if rates is not None and rates.device_name == name and self.cores is None:
             update = rates.host_update_parameters_per_second
             return Speeds(rates.matmul_flops / cpu_sharers, rates.bus_bytes_per_second or bus, update, "doctor's rates")
-        cores = host.usable_cores() if self.is_this_one else 16
+        cores = self.cores or (host.usable_cores() if self.is_this_one else _DESCRIBED_CORES)
         update = min(cores * _HOST_UPDATE_PER_CORE, _HOST_UPDATE_LIMIT * max(1, self.local_ranks / 2))
         if self.gpu is None:
             return Speeds(cores * _CPU_FLOPS_PER_CORE / cpu_sharers, bus, update, "guessed rates; doctor measures them")
@@ -165,13 +173,15 @@ def describe_machine(
     gpu_bytes: int | None = None,
     host_bytes: int | None = None,
     nodes: int = 1,
+    cores: int | None = None,
 ) -> Machine:
-    """What is not given is that of this machine, except that a described GPU is a single one."""
+    """What is not given is that of this machine, except that a described GPU is a single one, with 16 cores."""
     is_described = card is not None or gpu_bytes is not None
     found, gpu = (1, GPU.named(card) if card else GPU(0)) if is_described else _detect_gpus(device)
     if gpu is not None and gpu_bytes is not None:
         gpu = replace(gpu, memory_bytes=gpu_bytes)
-    return Machine(gpus or found or 1, gpu, host_bytes or host.memory_limit_bytes(), nodes, not is_described)
+    host_bytes, cores = host_bytes or host.memory_limit_bytes(), cores or (_DESCRIBED_CORES if is_described else None)
+    return Machine(gpus or found or 1, gpu, host_bytes, nodes, not is_described, cores=cores)
 
 
 def _detect_gpus(device: str) -> tuple[int, GPU | None]:

@@ -59,6 +59,22 @@ class Plan:
         return self.device.spare_bytes >= 0 and self.host.spare_bytes >= 0
 
     @property
+    def frozen_disk_bytes(self) -> int:
+        """On one machine, whose replicas share their files."""
+        return round(self.work.streamed_bytes * min(self.machine.local_ranks, 1 / self.work.share))
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of the whole job."""
+        return self.work.geometry.global_batch_size * self.work.config.training.seq_len / self.step_time.seconds
+
+    @property
+    def run_seconds(self) -> float | None:
+        """Of all the steps. None if their number depends on the data, which a plan does not read."""
+        training = self.work.config.training
+        return training.steps * self.step_time.seconds if training.epochs is None else None
+
+    @property
     def shortfall(self) -> str:
         """What the machine lacks, in words; empty if nothing."""
         enough = self.machine.enlarged_for(self.device.peak_bytes, self.host.peak_bytes)
@@ -76,17 +92,22 @@ class Plan:
             **self.host.as_json("host"),
             "pinned_bytes": self.pinned_bytes,
             "disk_bytes": self.disk_bytes,
+            "frozen_disk_bytes": self.frozen_disk_bytes,
             "checkpoint_bytes": self.checkpoint_bytes,
             "estimated_step_seconds": self.step_time.seconds,
+            "estimated_tokens_per_second": self.tokens_per_second,
+            "estimated_run_seconds": self.run_seconds,
             "estimated_busy_seconds": self.step_time.parts,
             "bottleneck": self.step_time.bottleneck,
+            "bound_by": self.step_time.bound_by,
+            "updates_during_backward": self.work.updates_early,
             "machine": str(self.machine),
             "notes": self.notes,
         }
 
 
 def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
-    work, gpu, checkpoint = as_built(tracer, work), machine.gpu, work.config.checkpoint
+    work, gpu, checkpoint = as_built(tracer, work).on(machine), machine.gpu, work.config.checkpoint
     pipeline_ranks = range(work.geometry.layout.pipeline)
     card = gpu or GPU(0, has_float8=False)
     timelines = [
@@ -155,6 +176,10 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
         yield f"The kernels for {failed} fail on this GPU, and {outcome}. `torchtitan-ext doctor` says why."
     if machine.gpu and not machine.gpu.has_bf16 and work.compute_bytes == 2:
         yield "This GPU is older than SM 8.0: it emulates bf16, so it is slow, and it computes attention in fp32."
+    if work.updates_early and strategy.update == "auto":
+        yield f"With {machine.threads_per_rank} threads a rank, the host updates during backward."
+    if work.streamed_bytes or work.state.disk:
+        yield f"The disk is taken to move {machine.speeds().disk_bytes_per_second / 1e9:g} GB/s."
     if strategy.compiles:
         yield "The model is planned as eager. Compiled, it usually needs less memory and time."
     if strategy.low_precision_matmuls and not strategy.emulates_low_precision:

@@ -4,7 +4,7 @@ import logging
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.extension import is_fully_described
+from torchtitan_ext.extension import is_fully_described, is_outside
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.gpus import gpu_memory_bytes
 from torchtitan_ext.machine.sizes import format_size
@@ -15,6 +15,7 @@ from torchtitan_ext.planner.extrapolation import as_built
 from torchtitan_ext.planner.inventory import Inventory
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import describe_machine
+from torchtitan_ext.planner.plan import make_plan
 from torchtitan_ext.planner.search import fit
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
@@ -77,3 +78,27 @@ def fitting_overrides(config: Config, ranks: int) -> list[str]:
     for line in list(map(str, changes)) or ["the settings stay as they are"]:
         logger.info(f"offload.auto: {line}")
     return [change.flag for change in changes]
+
+
+def recomputing_overrides(config: Config, ranks: int) -> list[str]:
+    """Flags that recompute in full, if the config asks to keep more for all its micro-batches than there is room for.
+
+    Configs that were tuned without accumulation ask for that, and are better run than refused.
+    """
+    work, strategy = Workload(config, model_to_plan(config), ranks), config.strategy
+    is_meant = strategy.keeps_attention or strategy.kept_layers or config.planning.check == "warn"
+    if work.together == 1 or set(work.keeps) == {"input"} or is_meant:
+        return []
+    if any(map(is_outside, config.extensions)):  # a trace would run their hooks once more
+        fits = _problem(work, ranks) is None
+    else:
+        with Tracer() as tracer:
+            fits = make_plan(tracer, work, describe_machine(config.job.device, ranks)).fits
+    if fits:
+        return []
+    in_full = config.flags_for(recompute="full")
+    logger.warning(
+        f"There is no room to keep activations for {work.together} micro-batches, so the run takes {in_full}. "
+        "--plan.check warn starts it as it is."
+    )
+    return in_full.split()

@@ -13,13 +13,14 @@ from torchtitan_ext.planner.candidates import Candidate, Level, Wishes, candidat
 from torchtitan_ext.planner.extrapolation import as_built
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.plan import Plan, make_plan
-from torchtitan_ext.planner.step_time import estimate_step_time, format_seconds
+from torchtitan_ext.planner.spare_memory import spend_spare_memory
+from torchtitan_ext.planner.step_time import WORTHWHILE, estimate_step_time, format_seconds
+from torchtitan_ext.planner.timeline import peak
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
 
 logger = logging.getLogger(__name__)
 
-_WORTHWHILE = 0.98  # of a plan's time. A smaller gain is not worth a change, nor memory that allowances only guess at
 _MAX_TRIALS = 6  # once something fits
 _MAX_TRIALS_FOR_ROOM, _WORTHWHILE_ROOM = 3, 0.01
 
@@ -60,11 +61,12 @@ def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str
         elif _Search(tracer, work, machine).any_fits():
             ways_out.append(f"--allow {','.join(sorted(needs))} ({concession.description}, which changes the maths)")
     if not own.strategy.state_folder:
-        logger.info("Trying the optimizer state on a disk")
+        what = "the frozen weights" if own.strategy.trains_adapters else "the optimizer state"
+        logger.info(f"Trying {what} on a disk")
         on_disk = own.with_strategy(state_folder=".", engine="fast")
         if _Search(tracer, on_disk, machine).any_fits():
             flag = own.config.flags_for(state_folder="FOLDER")
-            ways_out.insert(0, f"{flag} (the optimizer state on a disk; the same maths, but slower)")
+            ways_out.insert(0, f"{flag} ({what} on a disk; the same maths, but slower)")
     logger.info("Finding what the machine lacks")
     lines = [f"Nothing fits {machine}. The nearest plan needs about {exact.nearest().shortfall}."]
     lines += ["It would fit with any of:", *(f"  {way}" for way in ways_out)] if ways_out else []
@@ -83,8 +85,8 @@ def _conceded(tracer: Tracer, own: Workload) -> Iterator[tuple[Concession, Workl
 
 class _Search:
     def __init__(self, tracer: Tracer, own: Workload, machine: Machine) -> None:
-        self._tracer, self._own, self._machine, self._speeds = tracer, own, machine, machine.speeds()
-        self._candidates = list(candidates(own))
+        self._tracer, self._own, self._machine, self._speeds = tracer, own.on(machine), machine, machine.speeds()
+        self._candidates = list(candidates(self._own))
         self._pending = [each for each in self._candidates if self._might_fit(self._hoped_for(each, 0))]
         self._temporaries: list[int] = []  # for each trace so far, what the lower bound missed
         self._temporaries_of: dict[int, int] = {}  # the same for each candidate that was traced, by its id
@@ -92,18 +94,20 @@ class _Search:
     def fastest(self) -> Plan | None:
         best, to_beat, misses, trials_left = None, math.inf, 0, _MAX_TRIALS
         if self._might_fit(self._own) and (plan := self._plan(self._own)).fits:
-            best, to_beat = plan, plan.step_time.seconds * _WORTHWHILE
+            best, to_beat = plan, plan.step_time.seconds * WORTHWHILE
         while trials_left and (ranked := self._faster_than(to_beat)):
             # After misses, jump to slower ones: a fit among them bounds the search, and a miss rules out many.
             plan = self._try(ranked[min(2**misses - 1, len(ranked) - 1)], to_beat)
             misses, trials_left = 0 if plan.fits else misses + 1, trials_left - (best is not None)
             if plan.fits and plan.step_time.seconds < to_beat:
-                best, to_beat = plan, plan.step_time.seconds * _WORTHWHILE
-        return best if best is None or best.work is self._own else self._roomiest_near(best)
+                best, to_beat = plan, plan.step_time.seconds * WORTHWHILE
+        if best is None:
+            return None
+        return spend_spare_memory(best if best.work is self._own else self._roomiest_near(best), to_beat, self._plan)
 
     def _roomiest_near(self, fastest: Plan) -> Plan:
         """Among the candidates that are nearly as fast, each with the resident layers that leave it the most room."""
-        seconds, best, hopes = fastest.step_time.seconds / _WORTHWHILE, fastest, []
+        seconds, best, hopes = fastest.step_time.seconds / WORTHWHILE, fastest, []
         for each in self._candidates:
             # Unless a block keeps only its input, the lower bound is too loose to go by without a trace.
             guess = min(self._temporaries) if each.work.strategy.recompute == "full" else None
@@ -194,11 +198,20 @@ class _Search:
 
     def _plan(self, work: Workload) -> Plan:
         plan = make_plan(self._tracer, work, self._machine)
+        if work.updates_early and plan.device.spare_bytes >= 0 > plan.host.spare_bytes >= -_spare_gradients(plan):
+            plan = make_plan(self._tracer, work.with_strategy(update="after_backward"), self._machine)
         self._temporaries.append(max(0, plan.device.peak_bytes - int(work.floor.device)))
         peaks = f"{format_size(plan.device.peak_bytes)} on each GPU, " if self._machine.gpu else ""
         verdict = f"fits, at {format_seconds(plan.step_time.seconds)} a step" if plan.fits else "does not fit"
         logger.info(f"  {peaks}{format_size(plan.host.peak_bytes)} on the host: {verdict}")
         return plan
+
+
+def _spare_gradients(plan: Plan) -> float:
+    """The host's bytes that only the update during backward needs."""
+    work = plan.work
+    gradients = work.offloaded.trained * work.share * plan.machine.local_ranks * 2
+    return peak(plan.host.moments)[1]["gradients"] - gradients
 
 
 def _room_in(plan: Plan) -> float:

@@ -9,50 +9,87 @@ from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.planner.machine import Machine, Speeds
 from torchtitan_ext.planner.workload import Workload
 
+WORTHWHILE = 0.98  # of a plan's time. A smaller gain is not worth a change, nor memory that allowances only guess at
+
 _BETWEEN_MATMULS, _BETWEEN_MATMULS_FUSED = 1.3, 1.15  # norms, activations, the loss and launches
 _IDLE_TOKENS = 128  # a matmul on few tokens is bound by reading its weight, as if it had this many more
 _FLOAT32_SLOWDOWN = 4
 _FLOAT8_SPEEDUP = 1.3
 _NF4_TOKENS, _NF4_TOKENS_FUSED = 1500, 300  # dequantising a weight costs as much as multiplying so many tokens by it
 _UNHIDDEN = 0.1  # of the work that overlaps the slowest part
+_EARLY_UPDATE_COST = 1.15  # as a whole, with enough cores to be bound by memory: it moves 28 bytes in place of 26
+_COSTLY_WIDTHS = 4  # what "op" keeps of a block, in attention's outputs
+
+_RESOURCES = {"compute": "GPU", "bus": "bus", "collectives": "bus", "host update": "host", "disk": "disk"}
 
 
 @dataclass(frozen=True)
 class StepTime:
     seconds: float
     parts: dict[str, float]  # the seconds that each resource is busy; they overlap
+    on_gpu: bool = True
 
     @property
     def bottleneck(self) -> str:
         return max(self.parts, key=self.parts.__getitem__)
 
+    @property
+    def bound_by(self) -> str:
+        """The GPU, the bus, the host or the disk."""
+        resource = _RESOURCES[self.bottleneck]
+        return resource if self.on_gpu or resource == "disk" else "host"
+
     def __str__(self) -> str:
-        return f"{format_seconds(self.seconds)}, bound by {self.bottleneck}"
+        return f"{format_seconds(self.seconds)}, bound by the {self.bound_by}"
 
 
 def format_seconds(seconds: float) -> str:
-    """Two digits, which is more than the estimate deserves."""
-    return f"{float(f'{seconds:.2g}'):g} s"
+    return f"{two_digits(seconds)} s"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, size_seconds in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size_seconds:
+            return f"{two_digits(seconds / size_seconds)} {unit}"
+    return format_seconds(seconds)
+
+
+def two_digits(number: float) -> str:
+    """That is more than an estimate deserves."""
+    return f"{float(f'{number:.2g}'):,.12g}"
 
 
 def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> StepTime:
     strategy, layout = work.strategy, work.geometry.layout
     updated = work.offloaded.trained * work.share * machine.local_ranks
     updated *= 1 if strategy.offloads_fast else 2  # the stock engine takes three passes
+    updated *= _EARLY_UPDATE_COST if work.updates_early else 1
+    disk_bytes_per_second = speeds.disk_bytes_per_second / machine.local_ranks
+    state_on_disk = 2 * work.state.disk / disk_bytes_per_second
+    base_on_disk = 2 * work.backwards * work.streamed_bytes / disk_bytes_per_second
     parts = {
         "compute": _flops(work, machine) / speeds.matmul_flops,
         "bus": _bus_bytes(work) / speeds.bus_bytes_per_second if machine.gpu else 0,
         "collectives": _collective_bytes(work) / speeds.bus_bytes_per_second,  # as without NVLink
         "host update": updated / speeds.host_update_parameters_per_second,
-        "disk": 2 * work.state.disk * machine.local_ranks / speeds.disk_bytes_per_second,
+        "disk": state_on_disk + base_on_disk,
     }
-    overlapping = [parts["compute"], parts["bus"], parts["collectives"]]
-    passes = max(overlapping) + _UNHIDDEN * (sum(overlapping) - max(overlapping))
+    # Forward is a quarter to a half of the work and half of the reads, so each direction has its own slowest part.
+    forward_share = 1 / 3 if strategy.trains_adapters else 1 / 4
+    overlapping = _side_by_side(parts["compute"], parts["bus"], parts["collectives"])
+    passes = sum(_side_by_side(share * overlapping, base_on_disk / 2) for share in (forward_share, 1 - forward_share))
     passes *= 1 + (layout.pipeline - 1) / work.geometry.pipeline_parts / (len(work.geometry.stages) / layout.pipeline)
-    update = max(parts["host update"], parts["disk"])
-    overlaps = strategy.offloads_fast and strategy.overlaps_update and machine.gpu is not None
-    hidden = min(update * (1 - _UNHIDDEN), passes / 4 / work.groups) if overlaps else 0  # behind the first forward
-    return StepTime(passes + update - hidden, parts)
+
+    update, hiding = max(parts["host update"], state_on_disk), 0.0
+    if strategy.offloads_fast and machine.gpu is not None:
+        hiding += passes * forward_share / work.groups * strategy.overlaps_update  # the first forward
+        hiding += passes * (1 - forward_share) * work.updates_early
+    hidden = min(update, hiding) * (1 - _UNHIDDEN)
+    return StepTime(passes + update - hidden, parts, on_gpu=machine.gpu is not None)
+
+
+def _side_by_side(*seconds: float) -> float:
+    return max(seconds) + _UNHIDDEN * (sum(seconds) - max(seconds))
 
 
 def _flops(work: Workload, machine: Machine) -> float:
@@ -72,12 +109,9 @@ def _flops(work: Workload, machine: Machine) -> float:
     if strategy.low_precision_matmuls and machine.gpu and machine.gpu.has_float8:
         linear /= _FLOAT8_SPEEDUP
     attention = 2 * model.n_heads * model.head_dim * training.seq_len
-    if work.offloads_activations or strategy.recompute != "none":
-        # Nothing reads the result of a block's last matmul, which is a third of the MLP.
-        again = (linear + attention - mlp / 3) / (1 if work.offloads_activations else strategy.recompute_period)
-        again = mlp * 2 / 3 if strategy.recomputes_per_op and not work.offloads_activations else again
-    else:
-        again = 0
+    # Nothing reads the result of a block's last matmul, which is a third of the MLP.
+    recomputed = {"input": linear + attention - mlp / 3, "attention": linear - mlp / 3, "costly": mlp * 2 / 3}
+    again = sum(recomputed.get(keep, 0) * blocks for keep, blocks in work.blocks_keeping.items()) / model.n_layers
     again += mlp if (strategy.tile_tokens or tokens) < tokens else 0
     passes = 2 + inventory.trained_matrix_numel / max(1, inventory.matrix_numel)  # a frozen weight needs no gradient
     output = (2 + inventory.spec.head.is_trained) * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
@@ -102,7 +136,10 @@ def _bus_bytes(work: Workload) -> float:
     updated = on_host.trained * work.offloaded_weight_bytes
     weights = 2 * backwards * (updated + on_host.frozen_bytes) if work.strategy.offloads_weights else updated
     gradients = on_host.trained * (work.offloaded_weight_bytes if backwards == 1 else 4 * (2 * backwards - 1))
-    activations = _hidden_bytes(work) / work.geometry.layout.tensor * (2 if work.together == 1 else 4)
+    model, keeping = work.model, work.blocks_keeping
+    kept = (keeping["attention"] + _COSTLY_WIDTHS * keeping["costly"]) / model.n_layers
+    widths = (2 if work.together == 1 else 4) + 2 * kept * model.n_heads * model.head_dim / model.dim
+    activations = _hidden_bytes(work) / work.geometry.layout.tensor * widths
     return (weights + gradients) * work.share + activations * work.offloads_activations
 
 

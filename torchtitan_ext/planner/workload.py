@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +13,13 @@ from typing import Any
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import with_values
 from torchtitan_ext.config.schema import options_of
-from torchtitan_ext.extension import Extension, described_spec, extensions_of, is_outside
+from torchtitan_ext.engine.fast.update_mode import gains_from_early_update, obstacle_to_early_update, refuse_obstacle
+from torchtitan_ext.extension import Extension, described_spec, extensions_of, is_outside, outside_contributors
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import family_named
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.planner.inventory import Inventory, Part
+from torchtitan_ext.planner.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,18 @@ class Held:
 
 
 class Workload:
-    """Without an `inventory`, the model is as the extensions describe it."""
+    """Without an `inventory`, the model is as the extensions describe it. A `machine` settles what is left to it."""
 
-    def __init__(self, config: Config, model: ModelArgs, ranks: int, inventory: Inventory | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelArgs,
+        ranks: int,
+        inventory: Inventory | None = None,
+        machine: Machine | None = None,
+    ) -> None:
         self.config, self.model, self.strategy = config, model, config.strategy
-        self.geometry = Geometry.of(config, model, ranks)
+        self.geometry, self._machine = Geometry.of(config, model, ranks), machine
         self.inventory = inventory or Inventory(described_spec(config, model))
         strategy, layout, micro_batches = self.strategy, self.geometry.layout, self.geometry.micro_batches
         self.together = strategy.micro_batches_together(micro_batches, pipelined=layout.pipeline > 1)
@@ -50,10 +60,30 @@ class Workload:
         self.compute_bytes = 4 if config.training.mixed_precision_param == "float32" else 2
         self.micro_batch_tokens = config.training.local_batch_size * config.training.seq_len
         self.share = 1 / (layout.shard * layout.tensor * layout.pipeline)  # of the parameters, on one rank
+        self.keeps = strategy.keeps(model.n_layers, self.together)
+        self.blocks_keeping = Counter(self.keeps)
+        self.updates_early = strategy.offloads_fast and self._would_update_early()
+
+    def _would_update_early(self) -> bool:
+        config, machine, micro_batches = self.config, self._machine, self.geometry.micro_batches
+        if self.strategy.update != "auto":
+            refuse_obstacle(config, micro_batches)
+            return self.strategy.update == "during_backward"
+        if machine is None or machine.gpu is None or obstacle_to_early_update(config, micro_batches):
+            return False
+        gains = gains_from_early_update(config, machine.threads_per_rank, machine.local_ranks)
+        return gains and not outside_contributors(config)
+
+    def on(self, machine: Machine) -> Workload:
+        if machine == self._machine:
+            return self
+        return Workload(self.config, self.model, self.geometry.layout.ranks, self.inventory, machine)
 
     def with_settings(self, values: Mapping[str, Any]) -> Workload:
         inventory = self.inventory if self._keys_that_shape_the_model.isdisjoint(values) else None
-        return Workload(with_values(self.config, values), self.model, self.geometry.layout.ranks, inventory)
+        return Workload(
+            with_values(self.config, values), self.model, self.geometry.layout.ranks, inventory, self._machine
+        )
 
     def with_strategy(self, **wishes: Any) -> Workload:
         return self.with_settings(self.config.settings_for(**wishes))
@@ -108,9 +138,16 @@ class Workload:
         return bisect_right(range(1, self.model.n_layers + 1), size_bytes, key=self.resident_bytes)
 
     @property
+    def streamed_bytes(self) -> float:
+        """One rank's frozen weights on the disk."""
+        is_on_disk = self.strategy.offloads_fast and self.strategy.frozen_place == "disk"
+        return (self.offloaded - self.inventory.ends).frozen_bytes * self.share if is_on_disk else 0
+
+    @property
     def state(self) -> Held:
-        """Weights, gradients and optimizer state."""
-        return self.held_by(self.resident, is_resident=True) + self.held_by(self.offloaded, is_resident=False)
+        """Weights, gradients and optimizer state. The disk's part is only the last."""
+        held = self.held_by(self.resident, is_resident=True) + self.held_by(self.offloaded, is_resident=False)
+        return held + Held(host=-self.streamed_bytes)
 
     @property
     def floor(self) -> Held:
@@ -127,9 +164,13 @@ class Workload:
         in_mlp -= 0 if self.inventory.trains_every_mlp else min(in_mlp, model.ffn_dim)  # a frozen layer keeps no input
         whole_block = outside_mlp + (0 if strategy.tile_tokens else in_mlp)
         tokens, blocks = self.micro_batch_tokens / self.geometry.pipeline_parts, model.n_layers // layout.pipeline
+        recomputed = (model.n_layers - self.blocks_keeping["everything"]) // layout.pipeline
+        attention = (self.blocks_keeping["attention"] + self.blocks_keeping["costly"]) // layout.pipeline
+        whole, partial = blocks - recomputed, model.n_heads * model.head_dim * attention
         if self.offloads_activations:
-            values = Held(device=whole_block, host=model.dim * blocks * self.together)
+            on_host = model.dim * recomputed + partial * (not strategy.compiles)
+            values = Held(device=whole_block * max(1, whole * self.together), host=on_host * self.together)
         else:
-            kept = 0 if strategy.recompute == "none" else blocks // strategy.recompute_period
-            values = Held(device=whole_block * max(1, blocks - kept) + model.dim * max(0, kept - 1))
+            of_others = (model.dim + partial / max(1, recomputed)) * max(0, recomputed - 1)
+            values = Held(device=whole_block * max(1, whole) + of_others)
         return values * (tokens * self.compute_bytes / layout.tensor)

@@ -1,15 +1,16 @@
 """From a config to a sharded model and its engine."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 
 import torch
 
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.distributed.shard import Shard
 from torchtitan_ext.distributed.world import World
-from torchtitan_ext.engine.protocol import Engine
+from torchtitan_ext.engine.protocol import Engine, KeepsBase
 from torchtitan_ext.engine.stock import StockEngine
 from torchtitan_ext.engine.units import BlockUnit, CrossEntropy, Direct, EmbeddingUnit, LossUnit, Stage, Unit
 from torchtitan_ext.errors import UserError
@@ -43,12 +44,16 @@ class Built:
 
     def load(self, source: WeightSource, frozen_only: bool = False) -> None:
         """Fill this rank's shards, a few rows at a time."""
+        with self.engine.loading(source) if isinstance(self.engine, KeepsBase) else nullcontext(()) as there:
+            shards = (shard for shard in self.engine.shards if shard.box.numel and shard.name not in there)
+            self._fill([shard for shard in shards if not (frozen_only and shard.trainable)], source)
+
+    def _fill(self, shards: list[Shard], source: WeightSource) -> None:
         added = {name for name, each in self.spec.parameters.items() if each.is_added}
         wrapped = reduce(lambda inner, wrap: wrap(inner), self.policies.weight_sources, source)
         # A checkpoint may hold what an extension added, and then that is where it starts from.
         held = {name for name in added if getattr(source, "shapes", {}).get(name) == self.spec.shapes[name]}
         source = Overlay(wrapped, held, source.read)
-        shards = [shard for shard in self.engine.shards if shard.box.numel and not (frozen_only and shard.trainable)]
         max_numel = chunk_numel(self.engine)
         chunks = [(shard, chunk) for shard in shards for chunk in shard.box.row_chunks(max_numel)]
         with closing(read_ahead(source, [(shard.name, chunk) for shard, chunk in chunks])) as values:

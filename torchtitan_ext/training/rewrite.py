@@ -1,11 +1,12 @@
 """The first half of the build: the model on the meta device as the extensions rewrite it, and its spec."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -41,10 +42,18 @@ class Rewritten:
 
 
 @contextmanager
-def rewrite(config: Config, args: ModelArgs, geometry: Geometry, world: World) -> Iterator[Rewritten]:
+def rewrite(
+    config: Config,
+    args: ModelArgs,
+    geometry: Geometry,
+    world: World,
+    earlier_decisions: Mapping[str, Any] | None = None,
+) -> Iterator[Rewritten]:
     """Nothing is allocated yet."""
     compute_dtype = getattr(torch, config.training.mixed_precision_param)
     job = JobInfo(config, args, world.layout, world.mesh, world.device, compute_dtype, geometry.micro_batches, _notice)
+    host_threads = int(min(world.gather(threads=torch.get_num_threads())["threads"]))
+    job = replace(job, host_threads=host_threads, earlier_decisions=earlier_decisions)
     policies, outside_owners = _collect_policies(job)
     with ExitStack() as cleanup:
         for callback in policies.at_exit:

@@ -81,7 +81,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         logger.info(f"Data: {feed.description}")
 
         stack.enter_context(using_twins(choose_twins(config, args, world), world.device))
-        rewritten = stack.enter_context(rewrite(config, args, geometry, world))
+        rewritten = stack.enter_context(rewrite(config, args, geometry, world, sources.earlier_decisions))
         if check is not None:
             check(rewritten.spec)
         if config.checkpoint.enable and config.checkpoint.last_save_in_hf:
@@ -97,6 +97,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
             data_source=sources.data_source,
             was_mended_after=feed.was_mended_after,
             spec=rewritten.spec,
+            decisions=rewritten.policies.decisions,
         )
         checkpointer = stack.enter_context(Checkpointer(config.checkpoint, dump_folder, description))
         if world.rank == 0:

@@ -27,6 +27,7 @@ class Sources:
     tokenizer: Tokenizer
     args: ModelArgs
     checkpoint_stands_in: bool  # for the base, if it has every weight
+    earlier_decisions: dict[str, Any] | None  # of the run that is resumed
 
     @classmethod
     def open(cls, config: Config) -> "Sources":
@@ -45,7 +46,8 @@ class Sources:
             args = architecture(config.model, config.checkpoint, *vocabulary, outside_families(config))
             tokenizer = _with_the_models_settings(tokenizer, config)
         stands_in = earlier is not None and earlier.stands_in_for_base
-        return cls(config, replace(tokenizer, model_vocab_size=args.vocab_size), args, stands_in)
+        decisions = earlier.manifest.decisions if earlier and earlier.is_resumed and earlier.manifest.step else None
+        return cls(config, replace(tokenizer, model_vocab_size=args.vocab_size), args, stands_in, decisions)
 
     def starting_weights(self, spec: ModelSpec) -> WeightSource | None:
         """None if the checkpoint that is resumed has every weight."""

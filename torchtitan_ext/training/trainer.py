@@ -16,6 +16,7 @@ import torch
 
 from torchtitan_ext.checkpoint.checkpointer import Progress
 from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
+from torchtitan_ext.engine.protocol import UpdatesEarly
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.collector import paused_gc
@@ -56,6 +57,7 @@ class Trainer:
         self._since_report: Counter[str] = Counter()
         self._rescue = Rescue(None)
         self._has_untrained_batch = False
+        self._saved_step: int | None = None
 
     def step(self) -> StepResult:
         step, built = self.steps_done + 1, self.run.built
@@ -64,6 +66,8 @@ class Trainer:
         self._has_untrained_batch = True
         # Dropout follows from the step, so a checkpoint needs no random state.
         torch.manual_seed(hash((self.config.job.seed, step, self.world.rank)) % 2**63)
+        if isinstance(self.engine, UpdatesEarly):  # after a save, the step is as a resumed run's first one would be
+            self.engine.begin_step(self._lr(step), may_guess=self._saved_step != self.steps_done)
 
         # Running out of memory, or a loss that is not finite, leaves the state as the last step did.
         contexts = _entering(context() for context in built.policies.forward_contexts)
@@ -84,8 +88,12 @@ class Trainer:
 
         with self._rescue.around_own_work(), self._phase("the update"):  # once, since ranks may have different hooks
             for hook in built.policies.after_step if is_finite else ():
+                self.engine.wait()
                 hook(built.model)
         return result
+
+    def _lr(self, step: int) -> float:
+        return self.config.optimizer.lr * lr_factor(self.config.schedule, step, self.run.total_steps)
 
     def _agree(self, step: int, batch: Batch, loss_share: float, norm_share: float) -> StepResult:
         """One exchange settles all that the ranks must decide alike."""
@@ -101,7 +109,7 @@ class Trainer:
             loss=sum(ranks["loss"]) / self.world.layout.tensor,
             max_loss=max(ranks["own_loss"]),
             grad_norm=math.sqrt(sum(ranks["squared_norm"])),
-            lr=self.config.optimizer.lr * lr_factor(self.config.schedule, step, self.run.total_steps),
+            lr=self._lr(step),
             stop=any(ranks["stop"]),
             save=any(ranks["save"]),
         )
@@ -123,6 +131,7 @@ class Trainer:
         assert self.run.held_out is not None
         total, tokens = torch.zeros((), dtype=torch.float64, device=self.world.device), 0
         with self._phase("validation"):
+            self.engine.wait()
             for batch in self._together(self.run.held_out):
                 total += self.run.built.executor.summed_loss(batch)
                 tokens += batch.trained_tokens
@@ -153,6 +162,9 @@ class Trainer:
 
     def save(self, last: bool = False) -> Path | None:
         with self._phase("saving"):
+            if self.run.checkpointer.saves:  # on every rank, and not only on those that have something to write
+                self.engine.wait()
+                self._saved_step = self.steps_done
             progress = Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict())
             return self.run.checkpointer.save(self.engine, progress, last)
 

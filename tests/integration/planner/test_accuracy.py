@@ -6,7 +6,18 @@ import random
 import pytest
 
 from tests.support.planning import machine, measured_device_peaks, random_job, workload
-from tests.support.settings import COMPILE, TIED, TILES, pipeline, recompute, replicate, tensor
+from tests.support.settings import (
+    COMPILE,
+    EARLY,
+    KEEP_ATTENTION,
+    TIED,
+    TILES,
+    keep_layers,
+    pipeline,
+    recompute,
+    replicate,
+    tensor,
+)
 from tests.support.training import FLOAT8, FP32, OFFLOAD, REFERENCE, STOCK
 from torchtitan_ext.planner.plan import make_plan
 
@@ -47,7 +58,13 @@ CASES = {
     "all resident": (2, resident(99)),
     "weights stay": (2, OFFLOAD | {"offload.weights": False}),
     "parked": (1, ACTIVATIONS_OFFLOADED | DEEP),
-    "seven together": (1, OFFLOAD | accumulate(7)),
+    "seven together": (1, OFFLOAD | accumulate(7) | {"activation_checkpoint.mode": None}),
+    "seven together, every other block": (1, OFFLOAD | accumulate(7) | recompute("2") | DEEP),
+    "five together, graded": (2, OFFLOAD | accumulate(5) | KEEP_ATTENTION | keep_layers(7) | DEEP),
+    "four together, per op": (1, OFFLOAD | accumulate(4) | recompute("op") | DEEP),
+    "graded": (1, KEEP_ATTENTION | keep_layers(3) | DEEP),
+    "updated during backward": (1, EARLY | {"offload.weights": False}),
+    "base on a disk": (1, QLORA | resident(1) | DEEP | {"offload.frozen": "disk", "offload.disk_path": "FOLDER"}),
     "groups of two": (2, resident(1) | accumulate(5) | {"offload.max_micro_batches": 2}),
     "disk": (1, resident(2) | {"offload.disk_path": "FOLDER", "offload.pin_memory": False}),
     "compact on the device": (1, COMPACT | {"training.seq_len": 4}),

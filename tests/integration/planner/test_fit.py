@@ -4,10 +4,12 @@ import contextlib
 import json
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tests.support import REPOSITORY
 from tests.support.planning import machine, random_job, workload
 from tests.support.ranks import on_ranks
 from tests.support.training import tiny_trainer
@@ -18,6 +20,7 @@ from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine.sizes import GIB, parse_size
 from torchtitan_ext.planner.changes import changes_between, rewritten_toml
 from torchtitan_ext.planner.known_models import model_to_plan
+from torchtitan_ext.planner.machine import describe_machine
 from torchtitan_ext.planner.plan import make_plan
 from torchtitan_ext.planner.search import fit
 from torchtitan_ext.planner.workload import Workload
@@ -157,8 +160,9 @@ def test_the_file_that_is_written_is_the_run_that_was_planned(tracer, tmp_path, 
     assert all(change.reason for change in changes_between(config, planned.config))
 
 
-def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command):
+def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command, monkeypatch):
     words = ("llama3_8b", "--gpu", "4090", "--host-memory", "64GB", "--optimizer.state=compact", "--json")
+    monkeypatch.setattr("torchtitan_ext.planner.search.spend_spare_memory", lambda plan, *_: plan)  # that gains more
     fitted = json.loads(command("fit", *words)[1])
     changes = {change["key"]: change["new"] for change in fitted["changes"]}
     changes["offload.resident_layers"] += 1
@@ -167,3 +171,34 @@ def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command):
 
     roomy = json.loads(command("fit", *words, "--headroom", "4GiB")[1])
     assert roomy["device_capacity_bytes"] - roomy["device_peak_bytes"] > 4 * GIB + fitted["device_allowance_bytes"]
+
+
+def test_spare_memory_goes_to_recomputing_less(tracer):
+    long = {"model.dim": 256, "model.n_layers": 8, "training.seq_len": 8192, "training.global_batch_size": 1}
+    own = workload(long | {"training.local_batch_size": 1, "activation_checkpoint.mode": "full"})
+    least = make_plan(tracer, own, machine())
+    fitted = fit(tracer, own, machine(gpu_bytes=int(1.6 * least.device.peak_bytes)))
+    assert fitted.fits and fitted.step_time.seconds < 0.9 * least.step_time.seconds
+    assert fitted.work.blocks_keeping["input"] == 0 and fitted.work.blocks_keeping["attention"]
+    assert all(change.reason for change in changes_between(own.config, fitted.work.config))
+
+
+def test_the_update_moves_into_backward_only_if_the_host_has_room(tracer):
+    config = load_config(REPOSITORY / "train_configs" / "llama3_8b.toml", ["--training.enable_cpu_offload"], BUILT_IN)
+    own = Workload(with_values(config, {"offload.update": "after_backward"}), model_to_plan(config), 1)
+    desktop = describe_machine("auto", card="RTX 4090", host_bytes=128 * GIB)
+    assert fit(tracer, own, desktop).work.updates_early
+
+    small_card = describe_machine("auto", gpu_bytes=8 * GIB, host_bytes=128 * GIB)
+    own = Workload(with_values(config, {"training.local_batch_size": 1}), own.model, 1)
+    roomy = fit(tracer, own, small_card)
+    tight = fit(tracer, own, replace(small_card, host_bytes=128 * GIB - roomy.host.spare_bytes - GIB // 2))
+    assert roomy.work.updates_early and not tight.work.updates_early
+
+
+def test_a_base_that_outgrows_the_host_goes_to_a_disk_if_there_is_a_folder(command, tmp_path):
+    words = ("fit", "llama3_70b_qlora_1x24gb", "--gpu-memory", "12GiB", "--host-memory", "16GiB", "--json")
+    status, _, err = command(*words)
+    assert status == 1 and "--offload.disk_path FOLDER (the frozen weights on a disk" in err
+    changes = json.loads(command(*words, "--offload.disk_path", tmp_path)[1])["changes"]
+    assert {change["key"]: change["new"] for change in changes}["offload.frozen"] == "disk"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.support import REPOSITORY
 from tests.support.planning import machine, workload
 from tests.support.training import OFFLOAD
 from torchtitan_ext.cli import main
-from torchtitan_ext.config.load import config_from_values
+from torchtitan_ext.config.load import config_from_values, load_config, with_values
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.models.llama.flavors import FLAVORS
@@ -22,6 +23,7 @@ from torchtitan_ext.planner.plan import make_plan
 from torchtitan_ext.planner.rates import Rates, load_rates, rates_path, save_rates
 from torchtitan_ext.planner.step_time import estimate_step_time
 from torchtitan_ext.planner.timeline import peak
+from torchtitan_ext.planner.workload import Workload
 
 SCENARIOS = {  # GPUs, GiB of each, GiB of the host
     "llama3_8b_2x48gb": (2, 48, 96),
@@ -32,6 +34,7 @@ SCENARIOS = {  # GPUs, GiB of each, GiB of the host
     "llama3_70b_qlora_2x40gb": (2, 40, 32),
     "llama3_70b_lora_2x24gb": (2, 24, 192),
     "llama3_70b_4x24gb": (4, 24, 640),
+    "llama3_405b_qlora_1x24gb": (1, 24, 64),
     "llama2_70b_lora_8x80gb": (8, 80, 64),
     "codellama_34b_lora_8x24gb": (8, 22, 192),
 }
@@ -164,3 +167,50 @@ def test_measured_rates_serve_only_the_machine_that_they_were_measured_on(tmp_pa
     assert step_time("Slow bus", False).seconds < 1 and step_time("Another card", True).seconds < 1
     rates_path().write_text("[1")
     assert load_rates() is None
+
+
+def test_the_speed_and_the_length_of_the_run_follow_from_the_step(plan):
+    words = ("llama3_405b_qlora_1x24gb", "--gpu", "4090", "--host-memory", "64GiB")
+    answer = json.loads(plan(*words, "--json")[1])
+    seconds = answer["estimated_step_seconds"]
+    assert answer["estimated_tokens_per_second"] == pytest.approx(4 * 2048 / seconds)
+    assert answer["estimated_run_seconds"] == pytest.approx(100 * seconds)
+    matrices = 126 * 16384 * (2 * 16384 + 2 * 1024 + 3 * 53248)
+    assert answer["frozen_disk_bytes"] == pytest.approx(matrices * 4.5 / 8, rel=1e-3)
+    assert answer["estimated_busy_seconds"]["disk"] > 2 * answer["frozen_disk_bytes"] / 2e9
+
+    out, comments = plan(*words)[1], (REPOSITORY / "train_configs" / f"{words[0]}.toml").read_text()
+    assert "260 s, bound by the disk" in out and "32 tokens/s, and 7.1 hours for the run's 100 steps" in out
+    assert "a step takes 260 s" in comments and "32 tokens/s" in comments
+    assert "hours for each million tokens of an epoch" in plan(*words, "--training.epochs", 1)[1]
+
+
+def _step_time(values, **machine):
+    config = load_config(REPOSITORY / "train_configs" / "llama3_8b.toml", [], BUILT_IN)
+    described = describe_machine("auto", card="RTX 4090", host_bytes=256 * GIB, **machine)
+    work = Workload(with_values(config, OFFLOAD | values), model_to_plan(config), described.ranks).on(described)
+    return estimate_step_time(work, described, described.speeds())
+
+
+def test_each_resource_can_be_the_bound():
+    few_tokens = {"training.local_batch_size": 1, "training.seq_len": 128}
+    assert _step_time({"training.local_batch_size": 16}).bound_by == "GPU"
+    assert _step_time(few_tokens).bound_by == "host"
+    assert _step_time(few_tokens | {"lora.enable": True}).bound_by == "bus"
+    assert _step_time({"offload.disk_path": "folder"}).bound_by == "disk"
+
+
+def test_the_update_hides_behind_backward_where_there_are_the_cores():
+    early, serial = _step_time({}), _step_time({"offload.update": "after_backward"})
+    assert early.seconds < 1.2 * max(early.parts.values()) and serial.seconds > 1.4 * early.seconds
+    assert _step_time({}, cores=4) == _step_time({"offload.update": "after_backward"}, cores=4)
+
+
+def test_the_update_during_backward_adds_three_blocks_gradients_to_the_host(tracer):
+    serial, early = (
+        make_plan(tracer, workload(OFFLOAD | {"model.n_layers": 12}), replace(machine(), cores=cores))
+        for cores in (2, 8)
+    )
+    block = sum(each.numel for each in early.work.inventory.spec.blocks[0])
+    assert early.host.peak_bytes - serial.host.peak_bytes == pytest.approx(3 * 2 * block, rel=0.05)
+    assert early.device.peak_bytes == serial.device.peak_bytes

@@ -1,7 +1,9 @@
 """The planner's part in a run: the check before it, `offload.auto`, the comparison, and running out of memory."""
 
+import contextlib
 import json
 import logging
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 from tests import simdevice
+from tests.support.planning import machine, workload
 from tests.support.ranks import on_ranks
 from tests.support.training import OFFLOAD, tiny_config, tiny_trainer
 from torchtitan_ext.config.load import load_config
@@ -20,6 +23,7 @@ from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.planner import preflight
 from torchtitan_ext.planner.advice import explaining_out_of_memory
 from torchtitan_ext.planner.forecast import BackgroundPlan, Forecast
+from torchtitan_ext.planner.plan import make_plan
 
 
 @pytest.fixture
@@ -85,6 +89,22 @@ def test_the_log_shows_predicted_beside_measured_peaks_once():
     (((line,), children),) = on_ranks(1, _log_of_a_run_that_waits_for_its_plan, device="sim")
     predicted, measured = line.removeprefix("Peak memory: GPU ").partition(";")[0].split(", ")
     assert (predicted.removesuffix(" predicted"), children) == (measured.removesuffix(" measured"), 0)
+    assert re.search(r"Tokens/s: [\d,]+ predicted, bound by the \w+; [\d,]+ measured", line)
+
+
+def test_a_mode_that_the_micro_batches_leave_no_room_for_gives_way(tracer, monkeypatch, caplog):
+    values = OFFLOAD | {"training.local_batch_size": 1, "training.seq_len": 128}
+    in_full = make_plan(tracer, workload(values | {"activation_checkpoint.mode": "full"}), machine())
+    monkeypatch.setattr(preflight, "Tracer", lambda: contextlib.nullcontext(tracer))
+
+    def overrides(gpu_bytes, more=()):
+        monkeypatch.setattr(preflight, "describe_machine", lambda *_: machine(gpu_bytes=gpu_bytes))
+        return preflight.recomputing_overrides(tiny_config(values | dict(more)), 1)
+
+    small_bytes = 2 * in_full.device.peak_bytes
+    assert overrides(2**30) == overrides(small_bytes, {"plan.check": "warn"}) == [] and not caplog.text
+    assert overrides(small_bytes) == ["--activation_checkpoint.mode", "full"]
+    assert "no room to keep activations for 24 micro-batches" in caplog.text
 
 
 @pytest.mark.parametrize(

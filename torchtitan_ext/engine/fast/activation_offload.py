@@ -1,5 +1,6 @@
 """Activations that wait in host memory. The host never waits for one: events order all of the copies."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -22,18 +23,18 @@ class Offloaded:
 
 
 class ActivationOffload:
-    """Its buffers are reused, so all activations must have one shape and dtype, as those between blocks do."""
+    """Its buffers are reused, for activations of the same shape and dtype."""
 
     def __init__(self, device: torch.device, host_memory: HostMemory) -> None:
         self._host_memory = host_memory
         self._downloads, self._uploads = SideStream(device), SideStream(device)
-        self._vacant: list[tuple[Tensor, torch.Event | None]] = []
+        self._vacant: dict[object, list[tuple[Tensor, torch.Event | None]]] = defaultdict(list)
 
     def offload(self, tensor: Tensor, stays_on_device: bool = False) -> Offloaded:
         """Copy `tensor` to the host. With `stays_on_device`, its next use needs no copy back."""
-        if not self._vacant:
-            self._vacant.append((self._host_memory.zeros(tensor.numel(), tensor.dtype).view(tensor.shape), None))
-        buffer, last_read = self._vacant.pop(0)
+        if not (vacant := self._vacant[tensor.shape, tensor.dtype]):
+            vacant.append((self._host_memory.zeros(tensor.numel(), tensor.dtype).view(tensor.shape), None))
+        buffer, last_read = vacant.pop(0)
         tensor = tensor.contiguous()
         self._downloads.drain()
         with self._downloads.running(last_read) as landed:
@@ -54,7 +55,7 @@ class ActivationOffload:
             self._uploads.await_event(offloaded.last_copy)
         tensor, offloaded.on_device, offloaded.is_arriving = offloaded.on_device, None, False
         if for_good and offloaded.on_host is not None:
-            self._vacant.append((offloaded.on_host, offloaded.last_copy))
+            self._vacant[offloaded.on_host.shape, offloaded.dtype].append((offloaded.on_host, offloaded.last_copy))
             offloaded.on_host = None
         assert tensor is not None
         return tensor

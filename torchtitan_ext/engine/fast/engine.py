@@ -10,14 +10,16 @@ Four things run side by side, and events order them, so the thread that launches
 A unit's gradient leaves as its backward ends (`gradients.py`). Once the norm is known, `update` queues every unit's
 chunks in forward order and returns. The next forward begins at once, and each gather first waits for its own unit's
 chunks (`_bring_up_to_date`). So no weight is ever stale, and the device waits only where it catches up with the host.
+
+`host_update.py` can begin the update during backward, and `disk_base.py` streams frozen weights from a disk.
 """
 
-import time
-from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,13 +27,16 @@ from torch import Tensor
 from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.fast.disk_base import DiskBase
 from torchtitan_ext.engine.fast.gradients import GradientReducer
 from torchtitan_ext.engine.fast.host_memory import HostMemory
+from torchtitan_ext.engine.fast.host_update import HostUpdate
 from torchtitan_ext.engine.fast.side_stream import SideStream
 from torchtitan_ext.engine.fast.state_store import InMemory, OnDisk, StateStore
-from torchtitan_ext.engine.fast.unit_state import UnitState, chunks
+from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.state_file import StateFile
+from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Format, Split
 from torchtitan_ext.optim.state import Field
@@ -49,6 +54,9 @@ class FastSettings:
     disk_path: Path | None
     overlap_update: bool
     disk_setting: str = "the folder"  # what messages call `disk_path`
+    updates_during_backward: bool = False
+    is_streamed: Callable[[str], bool] | None = None  # which frozen parameters of an offloaded block are on the disk
+    base_settings: Mapping[str, Any] = field(default_factory=dict)  # that bear on their values, beside their source
 
 
 class FastEngine:
@@ -62,21 +70,29 @@ class FastEngine:
     ) -> None:
         self.shards: Sequence[Shard] = [parameter.shard for unit in units for parameter in unit.parameters]
         self.updates_done = 0
-        self.waited_seconds = 0.0
         self._options, self._settings, self._device = options, settings, world.device
         self._file = None if settings.disk_path is None else self._open_state_file(settings.disk_path, units)
+        self._base = self._open_disk_base(units, host_memory)
+        self.streamed: Mapping[str, Tensor] = self._base.shards if self._base else {}
         self.states = [self._allocate(unit, host_memory) for unit in units]
         self._state_of = {p.shard.name: state for state in self.states for p in state.unit.parameters}
-        self._gradients = GradientReducer(self.states, world)
-        threads = DISK_THREADS if self._file else torch.get_num_threads()
-        self._pool = resources().update_threads(threads)
-        self._updating: dict[UnitState, list[Future[None]]] = {}
+        is_early = settings.updates_during_backward
+        threads = DISK_THREADS if self._file else max(1, torch.get_num_threads() - is_early)  # one launches kernels
+        on_host = [state for state in self.states if not state.resident]
+        self.host = HostUpdate(on_host, threads, is_early, world.device, host_memory)
+        self._gradients = GradientReducer(self.states, world, self.host)
 
         self._uploads = SideStream(world.device)
         for state in self.states:
             if world.layout.shard == 1 and world.device.type != "cpu":
                 self._gather_without_peers(state.unit, is_split=world.layout.tensor > 1)
             state.unit.group.before_gather(partial(self._bring_up_to_date, state))
+        if self._base is not None:
+            self._base.hook_gathers()
+
+    @property
+    def waited_seconds(self) -> float:
+        return self.host.waited_seconds + (self._base.waited_seconds if self._base else 0)
 
     def _gather_without_peers(self, unit: ShardedUnit, is_split: bool) -> None:
         if unit.placement.on_host and unit.gathers_as_stored:
@@ -104,6 +120,15 @@ class FastEngine:
         file.check_space(rank_bytes)
         return file
 
+    def _open_disk_base(self, units: Sequence[ShardedUnit], host_memory: HostMemory) -> DiskBase | None:
+        settings = self._settings
+        if settings.is_streamed is None or settings.disk_path is None:
+            return None
+        blocks = [unit for unit in units if unit.layer is not None and unit.placement.on_host]
+        return DiskBase(
+            blocks, settings.is_streamed, settings.disk_path, settings.disk_setting, self._device, host_memory
+        )
+
     def _allocate(self, unit: ShardedUnit, host_memory: HostMemory) -> UnitState:
         resident = unit.layer in self._settings.resident
 
@@ -115,15 +140,33 @@ class FastEngine:
         # Rounding saves the bus, the host's memory, or compact state's bytes. Resident exact state gains nothing.
         is_rounded = self._settings.one_backward_per_step and (self._settings.compact or not resident)
         gradient_dtype = unit.placement.dtype if is_rounded else torch.float32
-        return UnitState(unit, resident, self._format(unit), make_store, gradient_dtype, self._device, host_memory)
+        format = self._format(unit)
+        return UnitState(unit, resident, format, make_store, gradient_dtype, self._device, host_memory, self.streamed)
+
+    @contextmanager
+    def loading(self, source: WeightSource) -> Iterator[Collection[str]]:
+        if self._base is None:
+            yield ()
+            return
+        where = {key: value for key, value in source.origin.items() if key not in ("fingerprint", "revision")}
+        version = [source.origin, getattr(source, "file_stamps", None), self._settings.base_settings]
+        with self._base.loading(where, version) as is_ready:
+            yield self.streamed if is_ready else ()
 
     def read(self, shard: Shard, field: Field, chunk: Box) -> Tensor:
-        self.wait()
-        return self._state_of[shard.name].read(shard, field, chunk)
+        return self._settled(shard, to_write=False).read(shard, field, chunk)
 
     def write(self, shard: Shard, field: Field, chunk: Box, values: Tensor) -> None:
-        self.wait()
-        self._state_of[shard.name].write(shard, field, chunk, values)
+        self._settled(shard, to_write=True).write(shard, field, chunk, values)
+
+    def _settled(self, shard: Shard, to_write: bool) -> UnitState:
+        self.host.settle()
+        if self._base is not None and shard.name in self.streamed:
+            self._base.hold(shard.name, to_write)
+        return self._state_of[shard.name]
+
+    def begin_step(self, lr: float, may_guess: bool) -> None:
+        self.host.begin_step(AdamStep(self._options, self.updates_done + 1, lr), may_guess)
 
     def squared_gradient_norm(self) -> Tensor:
         return self._gradients.squared_norm()
@@ -132,36 +175,30 @@ class FastEngine:
         self._gradients.end_step()
         self.updates_done += 1
         step = AdamStep(self._options, self.updates_done, lr, gradient_scale)
-        for state in self.states:  # in forward order, which the pool keeps
-            if not state.resident:
-                self._updating[state] = [self._pool.submit(state.update, part, step) for part in chunks(state.numel)]
+        self.host.finish_step(step)
         for state in self.states:
             if state.resident and state.weights.is_cpu:  # with no GPU, these take the host's kernels too
-                self._pool.submit(state.update_resident, step).result()
+                self.host.threads.submit(partial(state.update_resident, step)).result()
             elif state.resident:
                 state.update_resident(step)
             state.release_gradient()
         if not self._settings.overlap_update:
-            self.wait()
+            self.host.await_all()
 
     def discard_gradients(self) -> None:
         self._gradients.end_step()
+        self.host.abandon_step()
         for state in self.states:
             state.release_gradient()
 
     def wait(self) -> None:
-        for state in list(self._updating):
-            self._await_update(state)
-
-    def _await_update(self, state: UnitState) -> None:
-        started = time.perf_counter()
-        for future in self._updating.get(state, ()):
-            future.result()  # after a failure it stays listed, so that the half-updated unit can never be saved
-        self._updating.pop(state, None)
-        self.waited_seconds += time.perf_counter() - started
+        self.host.settle()
+        for arrived in map(self._bring_up_to_date, self.states):
+            if arrived is not None:
+                self._uploads.await_event(arrived)
 
     def _bring_up_to_date(self, state: UnitState) -> torch.Event | None:
-        self._await_update(state)
+        self.host.await_unit(state)
         if state.device_copy is None or not state.device_copy_is_stale:
             return None
         state.device_copy_is_stale = False
@@ -170,6 +207,6 @@ class FastEngine:
         return arrived
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        if self._file is not None:
-            self._file.close()
+        for resource in (self.host, self._base, self._file):
+            if resource is not None:
+                resource.close()

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.gradient_sums import ParameterSum, UnitSum
+from torchtitan_ext.engine.fast.host_update import HostUpdate
 from torchtitan_ext.engine.fast.side_stream import SideStream
 from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.kernels.twins import uses_twin
@@ -21,8 +22,8 @@ from torchtitan_ext.optim.norm import squared_norm
 
 
 class GradientReducer:
-    def __init__(self, states: list[UnitState], world: World) -> None:
-        self._device = world.device
+    def __init__(self, states: list[UnitState], world: World, host: HostUpdate | None = None) -> None:
+        self._device, self._host = world.device, host
         self._shard_group, self._replicate_group = world.group("shard"), world.group("replicate")
         self._has_peers = world.layout.data_ranks > 1
         self._stream = SideStream(world.device)
@@ -52,6 +53,8 @@ class GradientReducer:
     def _reduce(self, state: UnitState) -> None:
         if self._sums[state].is_empty or (state.gradient_is_sum and not self._has_peers):
             return  # with nowhere to go, the sum stays for the step's later passes to add to
+        if self._host is not None:
+            self._host.make_room(state)
         self._stream.drain()
         unreduced = self._sums[state].take()
         reduced = unreduced if self._shard_group is None else unreduced.new_empty(state.numel)
@@ -67,6 +70,8 @@ class GradientReducer:
             else:
                 state.gradient = reduced
         self._stream.keep_until(self._landed, unreduced, reduced)
+        if self._host is not None:
+            self._host.on_its_way(state, self._landed)
 
     def _store(self, state: UnitState, reduced: Tensor) -> None:
         if state in self._squared_norms:  # an earlier backward of this step left its part, in fp32

@@ -4,8 +4,8 @@
     layer-major       unit 0: batch 1, 0; unit 1: batch 0, 1; unit 2: ...; backward likewise    one gather for them all
 
 Weights and gradients then cross the bus once per step. Between two units a micro-batch's activation waits on the host,
-so the device holds a few whatever the depth or the number of micro-batches. Only block inputs are kept, so backward
-recomputes each block.
+so the device holds a few whatever the depth or the number of micro-batches. A block that keeps only that input is
+recomputed in backward. It may also keep its costly results on the host, or keep everything, which stays on the device.
 
 Autograd and FSDP see none of this. They see a scalar that is passed from unit to unit (`_Link`), so FSDP's hooks gather
 and free each unit once, as in a plain step. The link's backward runs the unit's real one for each micro-batch.
@@ -15,30 +15,40 @@ that is still on the device. While it computes that, the next is on its way in.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from torchtitan_ext.config.strategy import Keep
 from torchtitan_ext.engine.fast.activation_offload import ActivationOffload, Offloaded
+from torchtitan_ext.engine.fast.kept_outputs import KeptOutputs
 from torchtitan_ext.engine.units import EmbeddingUnit, LossUnit, MicroBatch, Unit
 from torchtitan_ext.nn.lora import holding_dequantized
+from torchtitan_ext.nn.recompute import is_attention, is_costly
 
 Backward = Callable[[], None]
 
+_KEPT_OPERATORS = {"attention": is_attention, "costly": is_costly}
+
 
 class LayerMajor:
-    def __init__(self, batches: Sequence[MicroBatch], offload: ActivationOffload) -> None:
+    def __init__(
+        self, batches: Sequence[MicroBatch], offload: ActivationOffload, keeps: Sequence[Keep] | None = None
+    ) -> None:
+        """`keeps` is by block. By default each keeps its input."""
+        self._keeps = keeps
         self._batches = batches
         self._offload = offload
         self._device = batches[0].inputs.device
         self._order = list(range(len(batches)))
         self._hidden: dict[int, Offloaded] = {}  # by micro-batch: the output of the last unit that ran forward
         self._gradients: dict[int, Offloaded] = {}  # likewise for backward
-        self._block_inputs: list[dict[int, Offloaded]] = []
+        self._blocks: list[dict[int, _BlockPass]] = []  # those that have run forward and not backward
 
     def run(self, unit: Unit, hidden: Tensor | None) -> Tensor:
         link = torch.zeros((), device=self._device, requires_grad=True) if hidden is None else hidden
@@ -67,9 +77,13 @@ class LayerMajor:
         is_next = number == self._order[-1]
         self._gradients[number] = Offloaded(gradient) if is_next else self._offload.offload(gradient)
 
-    def _prefetch_for_next_block(self, number: int) -> None:
-        if number == self._order[-1] and self._block_inputs:
-            self._offload.prefetch(self._block_inputs[-1][number])
+    def _prefetch_after(self, number: int, passes: dict[int, "_BlockPass"] | None = None) -> None:
+        """What the next backward needs: this block's for another micro-batch, or the block before's for the same."""
+        if number == self._order[-1]:
+            for earlier in self._blocks[-1:]:
+                earlier[number].prefetch()
+        elif passes is not None:
+            passes[self._order[self._order.index(number) + 1]].prefetch()
 
     def _embed(self, unit: Unit) -> Backward:
         edges: dict[int, GradientEdge] = {}  # the lookup's graph holds only token ids, so it need not be redone
@@ -91,29 +105,30 @@ class LayerMajor:
 
     def _block(self, unit: Unit) -> Backward:
         inputs, self._hidden = self._hidden, {}
-        self._block_inputs.append(inputs)
-        dtype = inputs[0].dtype
-        graphs = {number: _CheckpointedBlock(unit, batch) for number, batch in enumerate(self._batches)}
-        with self._sharing_weights(unit, dtype):
-            for number, tensors in self._turns(inputs, for_good=False):
-                self._pass_on_output(number, graphs[number].forward(tensors[0]))
+        keep = self._keeps[unit.layer or 0] if self._keeps else "input"
+        passes = {n: _BlockPass(unit, batch, keep, inputs[n], self._offload) for n, batch in enumerate(self._batches)}
+        self._blocks.append(passes)
+        # One micro-batch would gain too little for a whole dequantised block, and a whole graph would hold on to it.
+        shares_weights = len(self._batches) > 1 and keep != "everything"
+        sharing = partial(holding_dequantized, unit, inputs[0].dtype) if shares_weights else nullcontext
+        with sharing():
+            for number, tensors in self._turns(inputs, for_good=keep == "everything"):
+                self._pass_on_output(number, passes[number].forward(tensors[0]))
 
         def backward() -> None:
-            with self._sharing_weights(unit, dtype):
-                for number, tensors in self._turns(self._block_inputs.pop(), self._gradients, for_good=True):
-                    self._prefetch_for_next_block(number)
-                    self._pass_on_gradient(number, graphs.pop(number).backward(*tensors))
+            self._blocks.pop()
+            with sharing():
+                for number, tensors in self._turns(self._gradients, for_good=True):
+                    passes[number].prefetch()
+                    self._prefetch_after(number, passes)
+                    self._pass_on_gradient(number, passes.pop(number).backward(tensors[0]))
 
         return backward
-
-    def _sharing_weights(self, unit: Unit, dtype: torch.dtype) -> AbstractContextManager[None]:
-        """One micro-batch would gain too little for the memory of a whole dequantised block."""
-        return holding_dequantized(unit, dtype) if len(self._batches) > 1 else nullcontext()
 
     def _loss(self, unit: Unit) -> Tensor:
         total = torch.zeros((), device=self._device)
         for number, tensors in self._turns(self._hidden, for_good=True):
-            self._prefetch_for_next_block(number)
+            self._prefetch_after(number)
             hidden = tensors[0].detach().requires_grad_()
             with torch.enable_grad():
                 loss = unit.compute(hidden, self._batches[number])
@@ -138,11 +153,13 @@ class _Link(torch.autograd.Function):
         return gradient, None
 
 
-class _CheckpointedBlock:
-    """One micro-batch's graph through a block. It holds no tensor, not even its input, which backward is given."""
+class _BlockPass:
+    """One micro-batch's graph through a block. Unless it keeps everything, it holds nothing on the device."""
 
-    def __init__(self, unit: Unit, batch: MicroBatch) -> None:
-        self._unit, self._batch = unit, batch
+    def __init__(self, unit: Unit, batch: MicroBatch, keep: Keep, input: Offloaded, offload: ActivationOffload) -> None:
+        self._unit, self._batch, self._offload = unit, batch, offload
+        self._input = None if keep == "everything" else input
+        self._kept = KeptOutputs(_KEPT_OPERATORS[keep], offload) if keep in _KEPT_OPERATORS else None
         self.hidden: Tensor | None = None
         self.hidden_grad: Tensor | None = None
 
@@ -150,13 +167,28 @@ class _CheckpointedBlock:
         self.hidden = hidden
         anchor = hidden.new_empty(0).requires_grad_()  # it also names the device whose dropout masks are drawn again
         with torch.enable_grad():
-            output = checkpoint(self._compute, anchor, use_reentrant=False, determinism_check="none")
+            if self._input is None:
+                output = self._compute(anchor)
+            else:
+                contexts = self._kept.contexts if self._kept else noop_context_fn
+                output = checkpoint(
+                    self._compute, anchor, use_reentrant=False, determinism_check="none", context_fn=contexts
+                )
         self.hidden, self._output_edge = None, get_gradient_edge(output)
         return output.detach()
 
-    def backward(self, hidden: Tensor, output_grad: Tensor) -> Tensor:
-        self.hidden = hidden
+    def prefetch(self) -> None:
+        if self._input is not None:
+            self._offload.prefetch(self._input)
+        if self._kept is not None:
+            self._kept.prefetch()
+
+    def backward(self, output_grad: Tensor) -> Tensor:
+        if self._input is not None:
+            self.hidden = self._offload.take(self._input, for_good=True)
         torch.autograd.backward([self._output_edge], [output_grad])
+        if self._kept is not None:
+            self._kept.release()
         hidden_grad, self.hidden, self.hidden_grad = self.hidden_grad, None, None
         del self._output_edge  # the graph refers back to this object
         assert hidden_grad is not None
@@ -170,7 +202,7 @@ class _BlockInput(torch.autograd.Function):
     """Takes the place of a leaf, which the graph would keep alive."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, block: _CheckpointedBlock) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, block: _BlockPass) -> Tensor:
         assert block.hidden is not None
         ctx.block = block
         return block.hidden.detach()

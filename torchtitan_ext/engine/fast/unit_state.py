@@ -1,6 +1,6 @@
 """One unit's weights, gradient and optimizer state, as flat arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import torch
@@ -10,8 +10,8 @@ from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.state_store import StateStore
 from torchtitan_ext.kernels.twins import uses_twin
-from torchtitan_ext.optim.adam import AdamStep
-from torchtitan_ext.optim.formats import Format
+from torchtitan_ext.optim.adam import AdamStep, EarlyPass
+from torchtitan_ext.optim.formats import Compact, Format, Split
 from torchtitan_ext.optim.state import Field
 from torchtitan_ext.parallel.fsdp import ShardedUnit
 
@@ -43,7 +43,10 @@ class UnitState:
         gradient_dtype: torch.dtype,
         device: torch.device,
         host_memory: HostMemory,
+        streamed: Mapping[str, Tensor] | None = None,
     ) -> None:
+        """`streamed` has the memory of the frozen shards that come from a disk."""
+
         def zeros(numel: int, dtype: torch.dtype, on_host: bool) -> Tensor:
             return host_memory.zeros(numel, dtype) if on_host else torch.zeros(numel, dtype=dtype, device=device)
 
@@ -70,13 +73,22 @@ class UnitState:
             name, numel = parameter.shard.name, parameter.padded_numel
             if parameter.shard.trainable:
                 parameter.fsdp.adopt(held.narrow(0, self.starts[name], numel))
-            else:
-                self._frozen[name] = zeros(numel, parameter.fsdp.sharded.dtype, unit.placement.on_host)
-                parameter.fsdp.adopt(self._frozen[name])
+                continue
+            memory = (streamed or {}).get(name)
+            dtype, on_host = parameter.fsdp.sharded.dtype, unit.placement.on_host
+            self._frozen[name] = zeros(numel, dtype, on_host) if memory is None else memory
+            parameter.fsdp.adopt(self._frozen[name])
 
     def update(self, chunk: slice, step: AdamStep) -> None:
         with self._store.window(chunk) as state:
             self._format.update(self.weights[chunk], self.gradient[chunk], state, step, chunk.start)
+        self.device_copy_is_stale = True
+
+    def update_early(self, early: EarlyPass, last_gradient: Tensor, gradient: Tensor, chunk: slice) -> None:
+        assert isinstance(self._format, Split | Compact)
+        with self._store.window(chunk) as state:
+            gradients = last_gradient[chunk], gradient[chunk]
+            self._format.update_early(self.weights[chunk], gradients, state, early, chunk.start)
         self.device_copy_is_stale = True
 
     def update_resident(self, step: AdamStep) -> None:

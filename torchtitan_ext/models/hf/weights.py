@@ -28,7 +28,9 @@ class HuggingFaceWeights:
 
     def __init__(self, files: ModelFiles, args: ModelArgs) -> None:
         self._files, self._parameters = files, args.spec.parameters
-        stored = {name: tensor for path in _weight_files(files) for name, tensor in open_tensors(path).items()}
+        paths = _weight_files(files)
+        self.file_stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        stored = {name: tensor for path in paths for name, tensor in open_tensors(path).items()}
         if args.tie_embeddings and _HEAD in stored:  # saved under either name, or under both
             head, embedding = stored.pop(_HEAD), str(self._parameters[EMBEDDING_WEIGHT].hf_name)
             if _sample(stored.setdefault(embedding, head)) != _sample(head):

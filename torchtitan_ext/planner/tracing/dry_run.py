@@ -131,6 +131,8 @@ def _label_state(built: Built, ledger: Ledger) -> None:
     for state in built.engine.states if isinstance(built.engine, FastEngine) else ():
         allocation_of(state.weights).label = "weights"
         allocation_of(state.gradient).label = "gradients"
+    for spare in built.engine.host.spares if isinstance(built.engine, FastEngine) else ():
+        allocation_of(spare).label = "gradients"
     allocation_of(built.executor.rope).label = "temporaries"
     ledger.label_the_rest("optimizer state")
 
@@ -138,6 +140,8 @@ def _label_state(built: Built, ledger: Ledger) -> None:
 def _touch_largest_chunk(built: Built, write: bool) -> None:
     """Loading and saving go chunk by chunk, so one chunk shows their peak."""
     shards = [shard for shard in built.engine.shards if shard.box.numel and (write or shard.trainable)]
+    if isinstance(built.engine, FastEngine):  # these would go to a file
+        shards = [shard for shard in shards if shard.name not in built.engine.streamed]
     for shard in sorted(shards, key=lambda shard: shard.box.numel)[-1:]:
         chunk = next(shard.box.row_chunks())
         if write:

@@ -1,7 +1,7 @@
 """What a dry run has in place of a machine, of other ranks and of data."""
 
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import DISK_THREADS
 from torchtitan_ext.machine.resources import Resources
 from torchtitan_ext.machine.state_file import StateFile
+from torchtitan_ext.machine.threads import PriorityThreads
 from torchtitan_ext.planner.timeline import Job
 from torchtitan_ext.planner.tracing.internals import allocation_of
 from torchtitan_ext.planner.tracing.ledger import Ledger
@@ -33,17 +34,17 @@ class PlannedResources(Resources):
     def pages(self, size_bytes: int) -> Tensor:
         return torch.zeros(size_bytes, dtype=torch.uint8)
 
-    def update_threads(self, count: int) -> Executor:
-        return _IdleThreads()
+    def threads(self, count: int, name: str, device: torch.device) -> PriorityThreads:
+        return _IdleThreads(0, name, device)
 
     def state_file(self, folder: Path, setting: str) -> StateFile:
         return _CountedFile(self._ledger)
 
 
-class _IdleThreads(Executor):
+class _IdleThreads(PriorityThreads):
     """The host's kernels need real data, and allocate nothing."""
 
-    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, work: Callable[[], object], priority: int = 0, after: Future[Any] | None = None) -> Future[Any]:
         done: Future[Any] = Future()
         done.set_result(None)
         return done
