@@ -60,10 +60,21 @@ def _joined(examples):
     return torch.cat([x[0].transpose(0, 1) for x in examples]).contiguous()
 
 
+def _visibility(example, is_causal, window_size_left=None, window_size_right=None):
+    """As the CPU's kernel takes it. A window reaches so many tokens to each side of the query's own."""
+    if window_size_left is None:
+        return {"is_causal": is_causal}
+    is_seen = torch.ones(2 * [example.stop - example.start], dtype=torch.bool).triu(-window_size_left)
+    is_seen = is_seen.tril(0 if is_causal else window_size_right)
+    return {"is_causal": False, "attn_mask": torch.where(is_seen, 0, -torch.inf).bfloat16()}
+
+
 @_cuda_only("_flash_attention_forward")
-def _flash_forward(q, k, v, starts, key_starts, longest, longest_key, dropout_p, is_causal, return_debug_mask):
+def _flash_forward(q, k, v, starts, key_starts, longest, longest_key, dropout_p, is_causal, _, scale=None, **window):
     results = [
-        aten._scaled_dot_product_flash_attention_for_cpu(*_as_batch(example, q, k, v), dropout_p, is_causal)
+        aten._scaled_dot_product_flash_attention_for_cpu(
+            *_as_batch(example, q, k, v), dropout_p, scale=scale, **_visibility(example, is_causal, **window)
+        )
         for example in _examples(q, starts, key_starts, longest, longest_key)
     ]
     out, logsumexp = map(_joined, zip(*results, strict=True))
@@ -71,10 +82,16 @@ def _flash_forward(q, k, v, starts, key_starts, longest, longest_key, dropout_p,
 
 
 @_cuda_only("_flash_attention_backward")
-def _flash_backward(grad, q, k, v, out, logsumexp, starts, key_starts, longest, longest_key, dropout_p, is_causal, *_):
+def _flash_backward(
+    grad, q, k, v, out, logsumexp, starts, key_starts, longest, longest_key, dropout_p, is_causal, *_,
+    scale=None, **window,
+):  # fmt: skip
     gradients = [
         aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_as_batch(example, grad, q, k, v, out, logsumexp.T.contiguous()), dropout_p, is_causal
+            *_as_batch(example, grad, q, k, v, out, logsumexp.T.contiguous()),
+            dropout_p,
+            scale=scale,
+            **_visibility(example, is_causal, **window),
         )
         for example in _examples(q, starts, key_starts, longest, longest_key)
     ]
@@ -104,14 +121,19 @@ def _like(original, values):
     return values.to(original.dtype).contiguous()
 
 
-@_stands_in
-def swiglu(gate, up):
-    return _like(gate, F.silu(gate.float()) * up)
+def _activated(gate, is_gelu):
+    return F.gelu(gate.float(), approximate="tanh") if is_gelu else F.silu(gate.float())
 
 
 @_stands_in
-def swiglu_backward(grad, gate, up):
-    return _like(gate, aten.silu_backward(grad.float() * up, gate.float())), _like(up, F.silu(gate.float()) * grad)
+def swiglu(gate, up, is_gelu):
+    return _like(gate, _activated(gate, is_gelu) * up)
+
+
+@_stands_in
+def swiglu_backward(grad, gate, up, is_gelu):
+    backward = functools.partial(aten.gelu_backward, approximate="tanh") if is_gelu else aten.silu_backward
+    return _like(gate, backward(grad.float() * up, gate.float())), _like(up, _activated(gate, is_gelu) * grad)
 
 
 @_stands_in

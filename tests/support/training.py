@@ -18,7 +18,7 @@ from torchtitan_ext.data.tokenizer import load_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.launch.training import PlannedTrainer
-from torchtitan_ext.models.llama.model import Llama
+from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
 from torchtitan_ext.training.run import open_run
 
@@ -146,7 +146,8 @@ def train_on_rank(values):
 def plain_model(config):
     tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint))
     args = architecture(config.model, config.checkpoint, tokenizer.vocab_size)
-    model, source = Llama(args), starting_weights(config.model, config.checkpoint, args, config.job.seed)
+    model = family_named(args.family).module(args)
+    source = starting_weights(config.model, config.checkpoint, args, config.job.seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_(source.read(name, Box.whole(parameter.shape)))

@@ -22,6 +22,7 @@ from torchtitan_ext.training.selfcheck.cases import CASES, Draw, Sizes
 
 LLAMA_8B = {"dim": 4096, "ffn_dim": 14336, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128, "vocab_size": 128256}
 AWKWARD = {"dim": 33, "ffn_dim": 33, "n_heads": 1, "n_kv_heads": 1, "head_dim": 6, "vocab_size": 8201}
+GEMMA = {"is_gelu": True, "qk_norm": True, "zero_centered_norms": True}
 
 
 def main(capability):
@@ -54,7 +55,7 @@ def main(capability):
     report = {
         "8B": compiled_by(torch.bfloat16, **LLAMA_8B),
         "other token counts": [new for count in counts for new in compiled_by(torch.bfloat16, **LLAMA_8B, **count)],
-        "awkward": compiled_by(torch.float32, **AWKWARD),
+        "awkward": compiled_by(torch.float32, **AWKWARD) + compiled_by(torch.bfloat16, **AWKWARD, **GEMMA),
     }
     # What is launched has constants among its arguments, and nothing to return.
     report["kernels"] = [

@@ -11,6 +11,7 @@ from torchtitan_ext.checkpoint.manifest import Manifest, Progress, RunDescriptio
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.errors import UserError, shell_word
+from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.hub import is_hub_id
 
 _POSITION_FIELDS = ("rope_theta", "rope_scaling", "max_seq_len")  # a fine-tune may change these on purpose
@@ -212,8 +213,14 @@ class _Chooser:
             saved, now = checkpoint.manifest.architecture, self.now.architecture
             heads = _differences(saved, now, ["n_heads", "n_kv_heads", "head_dim"])
             _refuse(checkpoint, "another model", heads, "Set them as they were")
-            if changes := _differences(saved, now, ["norm_eps", "rope_theta", "rope_scaling"]):
+            if changes := _differences(saved, now, [key for key in saved if key in now and key != "max_seq_len"]):
                 self.start.notices.append(f"The model differs from that of {checkpoint.path}: {'; '.join(changes)}.")
+        elif not family_named(self.run.architecture.family).reads_torchtitan_checkpoints:
+            raise UserError(
+                f"{checkpoint.path} is torchtitan's, and those cannot be read as {self.run.architecture.family}, "
+                "since they do not say in which order a head's rows are. Convert it to Hugging Face's format with "
+                "torchtitan, and give that as model.pretrained."
+            )
         elif (scaling := self.run.architecture.rope_scaling) and scaling.factor == 32:
             self.start.notices.append(
                 "torchtitan trains its 1B and 3B with a RoPE scaling factor of 8, and this model has Meta's 32. If "

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.decoder import Decoder, embed
 from torchtitan_ext.nn.norm import normalize
 from torchtitan_ext.nn.projection import project
 
@@ -59,11 +59,11 @@ class Direct:
 class EmbeddingUnit(Unit):
     def __init__(self, model: Decoder) -> None:
         super().__init__()
-        self.embedding = model.embedding
+        self.embedding, self.args = model.embedding, model.args
 
     def compute(self, hidden: None, batch: MicroBatch) -> Tensor:
         # Even if frozen: FSDP frees a block when its input's gradient arrives, and one graph then serves all blocks.
-        return self.embedding(batch.inputs).requires_grad_()
+        return embed(batch.inputs, self.embedding, self.args).requires_grad_()
 
 
 class BlockUnit(Unit):

@@ -100,8 +100,8 @@ def _export_model(
             weight_map = {name: file for file, part in files.items() for name in part}
             index = {"metadata": {"total_size": size_bytes(shapes, dtype)}, "weight_map": weight_map}
             write_settings(draft / "model.safetensors.index.json", index)
-        settings = _write_tokenizer(checkpoint, draft)
-        write_settings(draft / "config.json", settings | hf_config(args, dtype_name))
+        source_settings, token_ids = _write_tokenizer(checkpoint, draft)
+        write_settings(draft / "config.json", hf_config(args, dtype_name, source_settings) | token_ids)
     if args.max_seq_len > (before := checkpoint.manifest.model_args.max_seq_len):
         logger.info(f"max_position_embeddings is now {args.max_seq_len:,}, the trained length. It was {before:,}.")
 
@@ -142,8 +142,8 @@ def _as_exported(parameter: ParameterSpec, rows: Tensor) -> Tensor:
     return rows if isinstance(places, range) else torch.empty_like(rows).index_copy_(0, torch.tensor(places), rows)
 
 
-def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> dict[str, Any]:
-    """With the source's settings, and what training changed. Returns those for config.json, which it leaves out."""
+def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """With the source's settings, and what training changed. Returns both for config.json, which it leaves out."""
     tokenizer = saved_tokenizer(checkpoint)
     if not was_tuned_on_chats(checkpoint) or tokenizer.companions.tokenizer_settings.get("add_bos_token"):
         tokenizer = tokenizer.adding_bos()  # each text began with it; a chat's template says for itself
@@ -157,4 +157,4 @@ def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> dict[str, Any]
     stop_ids = list(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.eos_id
     token_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids}
     write_settings(draft / "generation_config.json", source.generation_settings | token_ids)
-    return source.model_settings | token_ids
+    return source.model_settings, token_ids

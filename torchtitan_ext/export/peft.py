@@ -4,7 +4,8 @@ from collections import Counter
 from typing import Any
 
 from torchtitan_ext.errors import UserError, first_few
-from torchtitan_ext.models.hf.names import HF_HEAD, PEFT_PREFIX, hf_layer, peft_tensor_name
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.hf.names import HF_HEAD, PEFT_PREFIX, peft_layer, peft_tensor_name
 from torchtitan_ext.models.spec import HEAD, Adapter, ModelSpec, ParameterSpec
 
 
@@ -23,15 +24,16 @@ def adapter_tensors(spec: ModelSpec) -> dict[str, ParameterSpec]:
 
 
 def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, Any]:
-    adapters = {str(hf_layer(spec, layer)): adapter for layer, adapter in spec.adapters.items()}
+    adapters = {str(peft_layer(spec, layer)): adapter for layer, adapter in spec.adapters.items()}
     usual = Counter(adapters.values()).most_common(1)[0][0]
     kinds = {layer.rpartition(".")[2] for layer in adapters}
-    layers = filter(None, (hf_layer(spec, each.module) for each in spec.args.spec.parameters.values()))
+    layers = filter(None, (peft_layer(spec, each.module) for each in spec.args.spec.parameters.values()))
     is_every_such_layer = all(layer in adapters for layer in layers if layer.rpartition(".")[2] in kinds)
+    is_every_such_layer &= spec.args.hf_body == ModelArgs.hf_body  # another part of the model may have them too
     optional = {
         "rank_pattern": {layer: each.rank for layer, each in adapters.items() if each.rank != usual.rank},
         "alpha_pattern": {layer: _alpha(each) for layer, each in adapters.items() if each.alpha != usual.alpha},
-        "modules_to_save": [hf_layer(spec, layer) for layer in _saved_whole(spec)],
+        "modules_to_save": [peft_layer(spec, layer) for layer in _saved_whole(spec)],
     }
     return {
         "peft_type": "LORA",

@@ -1,6 +1,7 @@
 """A PEFT adapter's folder, as a model."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.trained import TrainedModel
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import (
@@ -32,11 +35,15 @@ def adapted_model(folder: Path, base_path: str | None = None) -> TrainedModel:
     if not location:
         raise UserError(f"{folder / PEFT_CONFIG_FILE} names no base model. Give the run's dump folder, or --base-path.")
     files = ModelFiles(location, None if base_path else config.get("revision"))
-    args, stored = read_architecture(files), open_tensors(folder / PEFT_WEIGHTS_FILE)
+    args = replace(read_architecture(files), hf_body=ModelArgs.hf_body)
+    text_name = family_named(args.family).text_name  # an adapter of another part of the model is left out with it
+    found = open_tensors(folder / PEFT_WEIGHTS_FILE).items()
+    stored = {PEFT_PREFIX + name: each for key, each in found if (name := text_name(key.removeprefix(PEFT_PREFIX)))}
+    alphas = {name: alpha for key, alpha in (config.get("alpha_pattern") or {}).items() if (name := text_name(key))}
 
-    spec, alphas = args.spec, dict(config.get("alpha_pattern") or {})
+    spec = args.spec
     for weight in args.spec.parameters.values():
-        layer = hf_layer(spec, weight.module)
+        layer = str(hf_layer(spec, weight.module))
         if weight.role != "embedding" and (a := stored.get(f"{PEFT_PREFIX}{layer}.lora_A.weight")):
             rank, alpha = a.shape[0], alphas.pop(layer, config.get("lora_alpha", 8))
             alpha *= math.sqrt(rank) if config.get("use_rslora") else 1

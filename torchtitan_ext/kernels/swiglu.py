@@ -1,4 +1,4 @@
-"""SwiGLU in one pass, which keeps only its inputs for backward."""
+"""SwiGLU or GeGLU in one pass, which keeps only its inputs for backward."""
 
 from typing import Any
 
@@ -9,21 +9,23 @@ from torchtitan_ext.kernels.operators import triton_operator
 
 
 @triton_operator()
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def _swiglu(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
     return gate.new_empty(gate.shape)
 
 
 @triton_operator()
-def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
     return gate.new_empty(gate.shape), up.new_empty(up.shape)
 
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
+        ctx.is_gelu = is_gelu
         ctx.save_for_backward(gate, up)
-        return _swiglu(gate, up)
+        return _swiglu(gate, up, is_gelu)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return _swiglu_backward(grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        gate, up = ctx.saved_tensors
+        return *_swiglu_backward(grad, gate, up, ctx.is_gelu), None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
 
 from torchtitan_ext.models.families import DEFAULT_FAMILY, family_named
 from torchtitan_ext.models.spec import ModelSpec, name_in_block
@@ -22,6 +22,31 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class LinearScaling:
+    """Every frequency is stretched alike."""
+
+    factor: float
+    kind: str = "linear"
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """YaRN stretches the low frequencies, and sharpens attention to make up for the longer context."""
+
+    factor: float
+    original_seq_len: int
+    attention_factor: float  # on both queries and keys
+    beta_fast: float = 32.0  # a wave that turned so often in the original context is kept as it is
+    beta_slow: float = 1.0  # one that turned so seldom is stretched in full
+    truncate: bool = True  # whether those two bounds are rounded outwards to whole pairs
+    kind: str = "yarn"
+
+
+Scaling = RopeScaling | LinearScaling | YarnScaling
+_SCALINGS = {None: RopeScaling, "linear": LinearScaling, "yarn": YarnScaling}
+
+
+@dataclass(frozen=True)
 class ModelArgs:
     dim: int
     n_layers: int
@@ -33,20 +58,49 @@ class ModelArgs:
     tie_embeddings: bool = False
     norm_eps: float = 1e-5
     rope_theta: float = 500_000.0
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Scaling | None = None
     max_seq_len: int = 8192
     family: str = DEFAULT_FAMILY
+
+    _: KW_ONLY  # How a model differs from the plain transformer. A pattern repeats over the blocks.
+    qkv_bias: bool = False
+    qk_norm: bool = False  # on each head, before RoPE
+    window_pattern: tuple[int | None, ...] = (None,)  # how many tokens each one sees, itself included; None for all
+    rope_pattern: tuple[bool, ...] = (True,)  # whether the block has RoPE
+    window_rope_theta: float | None = None  # if set, blocks with a window have this RoPE, which is not scaled
+    attention_scale_dim: float | None = None  # scores are divided by its root; None for head_dim
+    activation: Literal["silu", "gelu_tanh"] = "silu"  # of the MLP's gate
+    branch_norms: bool = False  # on the results of attention and the MLP, before they join the residual stream
+    zero_centered_norms: bool = False  # they multiply by 1 + weight
+    scales_embeddings: bool = False  # by the root of dim
+    padding_id: int | None = None  # looking this token up gives its row no gradient
+    hf_body: str = "model"  # the module of the pretrained model that holds the blocks
 
     @staticmethod
     def from_json(recorded: Mapping[str, Any]) -> ModelArgs:
         """The inverse of `asdict`. It imports the family."""
-        scaling = recorded["rope_scaling"] and RopeScaling(**recorded["rope_scaling"])
         values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in recorded.items()}
-        values["rope_scaling"] = scaling
+        if scaling := recorded["rope_scaling"]:
+            values["rope_scaling"] = _SCALINGS[scaling.get("kind")](**scaling)
         return family_named(recorded.get("family", DEFAULT_FAMILY)).args_type(**values)
 
     def with_rope_scaling(self, factor: float) -> ModelArgs:
-        return replace(self, rope_scaling=RopeScaling(factor) if factor > 1 else None)
+        return replace(self, rope_scaling=family_named(self.family).rope_scaling(self, factor) if factor > 1 else None)
+
+    @property
+    def attention_scale(self) -> float | None:
+        return self.attention_scale_dim and self.attention_scale_dim**-0.5
+
+    def window(self, layer: int) -> int | None:
+        return self.window_pattern[layer % len(self.window_pattern)]
+
+    def has_rope(self, layer: int) -> bool:
+        return self.rope_pattern[layer % len(self.rope_pattern)]
+
+    def mean_keys_seen(self, seq_len: int) -> float:
+        """By one query, over a sequence and over the blocks."""
+        windows = [min(self.window(layer) or seq_len, seq_len) for layer in range(self.n_layers)]
+        return sum(window - window**2 / (2 * seq_len) for window in windows) / self.n_layers
 
     @property
     def spec(self) -> ModelSpec:

@@ -1,60 +1,84 @@
-"""The usual transformer block, which the families share."""
+"""The usual transformer block, which the families share. `ModelArgs` says how each one's differs."""
 
 from torch import Tensor, nn
 
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.rope import rope_pairs
 from torchtitan_ext.nn.attention import CausalAttention
-from torchtitan_ext.nn.norm import add_and_normalize, normalize
+from torchtitan_ext.nn.norm import ZeroCenteredRMSNorm, add_and_normalize, normalize
 from torchtitan_ext.nn.projection import project
 from torchtitan_ext.nn.rope import rotate
 from torchtitan_ext.nn.swiglu import swiglu
 
 
+def make_norm(args: ModelArgs, width: int) -> nn.RMSNorm:
+    return (ZeroCenteredRMSNorm if args.zero_centered_norms else nn.RMSNorm)(width, args.norm_eps)
+
+
 class Attention(nn.Module):
-    def __init__(self, args: ModelArgs) -> None:
+    def __init__(self, args: ModelArgs, layer: int = 0) -> None:
         super().__init__()
         self.head_dim = args.head_dim
-        self.wq = nn.Linear(args.dim, args.n_heads * args.head_dim, bias=False)
-        self.wk = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=False)
-        self.wv = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=False)
+        self.rope_pairs = rope_pairs(args, layer)
+        self.wq = nn.Linear(args.dim, args.n_heads * args.head_dim, bias=args.qkv_bias)
+        self.wk = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.wv = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
         self.wo = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=False)
-        self.attend = CausalAttention()
+        self.q_norm = make_norm(args, args.head_dim) if args.qk_norm else None
+        self.k_norm = make_norm(args, args.head_dim) if args.qk_norm else None
+        self.attend = CausalAttention(args.window(layer), args.attention_scale)
 
     def forward(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
         # (batch, tokens, heads, head_dim). The heads are inferred, since tensor parallel leaves each rank fewer.
         q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in project(x, self.wq, self.wk, self.wv))
-        q, k = rotate(q, rope), rotate(k, rope)
+        q, k = normalize(q, self.q_norm), normalize(k, self.k_norm)
+        if self.rope_pairs is not None:
+            rope = rope.narrow(-2, *self.rope_pairs)
+            q, k = rotate(q, rope), rotate(k, rope)
         return project(self.attend(q, k, v, positions).flatten(2), self.wo)[0]
 
 
 class FeedForward(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
+        self.is_gelu = args.activation == "gelu_tanh"
         self.w1 = nn.Linear(args.dim, args.ffn_dim, bias=False)
         self.w2 = nn.Linear(args.ffn_dim, args.dim, bias=False)
         self.w3 = nn.Linear(args.dim, args.ffn_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(swiglu(*project(x, self.w1, self.w3)), self.w2)[0]
+        gate, up = project(x, self.w1, self.w3)
+        return project(swiglu(gate, up, self.is_gelu), self.w2)[0]
 
 
 class Block(nn.Module):
-    per_token_modules = ("attention_norm",)  # these and `mlp` treat each token alone, so they can run in tiles
-
-    def __init__(self, args: ModelArgs) -> None:
+    def __init__(self, args: ModelArgs, layer: int = 0) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
-        self.attention = Attention(args)
-        self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.attention_norm = make_norm(args, args.dim)
+        self.attention = Attention(args, layer)
+        self.attention_out_norm = make_norm(args, args.dim) if args.branch_norms else None
+        self.ffn_norm = make_norm(args, args.dim)
         self.feed_forward = FeedForward(args)
+        self.ffn_out_norm = make_norm(args, args.dim) if args.branch_norms else None
+
+    @property
+    def per_token_modules(self) -> tuple[str, ...]:
+        """These and `mlp` treat each token alone, so they can run in tiles."""
+        return ("attention_norm",) if self.attention_out_norm is None else ("attention_norm", "attention_out_norm")
 
     def forward(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
         if type(self).mlp is not Block.mlp or "mlp" in self.__dict__:  # replaced, as tiles do, so it must be called
-            x = x + self.attention(normalize(x, self.attention_norm), rope, positions)
+            x = x + self._attention_branch(normalize(x, self.attention_norm), rope, positions)
             return x + self.mlp(x)
         x, normed = add_and_normalize(x, None, self.attention_norm)
-        x, normed = add_and_normalize(x, self.attention(normed, rope, positions), self.ffn_norm)
-        return x + self.feed_forward(normed)
+        x, normed = add_and_normalize(x, self._attention_branch(normed, rope, positions), self.ffn_norm)
+        return x + self._mlp_branch(normed)
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.feed_forward(normalize(x, self.ffn_norm))
+        return self._mlp_branch(normalize(x, self.ffn_norm))
+
+    def _attention_branch(self, normed: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
+        return normalize(self.attention(normed, rope, positions), self.attention_out_norm)
+
+    def _mlp_branch(self, normed: Tensor) -> Tensor:
+        return normalize(self.feed_forward(normed), self.ffn_out_norm)

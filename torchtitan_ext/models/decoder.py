@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.block import make_norm
 from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.rope import rope_angles
 
@@ -16,9 +17,9 @@ class Decoder(nn.Module):
     def __init__(self, args: ModelArgs, blocks: Iterable[nn.Module]) -> None:
         super().__init__()
         self.args = args
-        self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim)
+        self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim, args.padding_id)
         self.layers = nn.ModuleList(blocks)
-        self.norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.norm = make_norm(args, args.dim)
         self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
         if args.tie_embeddings:
             self.output.weight = self.tok_embeddings.weight
@@ -29,7 +30,7 @@ class Decoder(nn.Module):
         return self.logits(self.hidden_states(tokens, rope if positions is None else rope[positions], positions))
 
     def hidden_states(self, tokens: Tensor, rope: Tensor, positions: Tensor | None = None) -> Tensor:
-        x = self.tok_embeddings(tokens)
+        x = embed(tokens, self.tok_embeddings, self.args)
         for block in self.layers:
             x = block(x, rope, positions)
         return x
@@ -54,6 +55,12 @@ class Decoder(nn.Module):
     @property
     def head(self) -> nn.Linear:
         return self.output
+
+
+def embed(tokens: Tensor, embedding: nn.Embedding, args: ModelArgs) -> Tensor:
+    x = embedding(tokens)
+    # The scale is rounded to x's dtype, as it was when such models were trained.
+    return x * x.new_full((), args.dim**0.5) if args.scales_embeddings else x
 
 
 def meta_module(args: ModelArgs) -> Decoder:

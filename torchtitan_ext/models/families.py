@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 # By the name that checkpoints record. An outside family's name is its "module:Class".
 FAMILIES = {
     "llama": "torchtitan_ext.models.llama.family:LlamaFamily",
+    "qwen2": "torchtitan_ext.models.qwen2.family:Qwen2Family",
+    "qwen3": "torchtitan_ext.models.qwen3.family:Qwen3Family",
+    "mistral": "torchtitan_ext.models.mistral.family:MistralFamily",
+    "smollm3": "torchtitan_ext.models.smollm3.family:SmolLM3Family",
+    "gemma3": "torchtitan_ext.models.gemma3.family:Gemma3Family",
 }
 DEFAULT_FAMILY = "llama"
 

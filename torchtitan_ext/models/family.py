@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.args import ModelArgs, RopeScaling, Scaling
 from torchtitan_ext.models.spec import BLOCKS, EMBEDDING_WEIGHT, FINAL_NORM, HEAD_WEIGHT, ModelSpec, ParameterSpec
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ class ModelFamily:
     flavors: Mapping[str, Mapping[str, ModelArgs]] = {}  # by model.name, and then by model.flavor
     args_type: type[ModelArgs] = ModelArgs  # a subclass may have more fields, if JSON can hold them
     model_types: tuple[str, ...] = ()  # of the Hugging Face models that it loads, as config.json names them
+
+    reads_torchtitan_checkpoints = True  # which say neither their family nor how RoPE pairs a head's rows
 
     # For tensor parallel: the modules of a block that need all the tokens, and how many arguments each is called with.
     whole_sequence_modules: Mapping[str, int] = {}
@@ -41,10 +43,11 @@ class ModelFamily:
 
     def spec(self, args: ModelArgs) -> ModelSpec:
         table, head_std = (args.vocab_size, args.dim), args.dim**-0.5
+        embedding_std = args.dim**-0.5 if args.scales_embeddings else 1.0
         embedding = ParameterSpec(
-            EMBEDDING_WEIGHT, table, "embedding", "model.embed_tokens.weight", split_dim=0, init_std=1.0
+            EMBEDDING_WEIGHT, table, "embedding", "model.embed_tokens.weight", split_dim=0, init_std=embedding_std
         )
-        norm = ParameterSpec(f"{FINAL_NORM}.weight", (args.dim,), "norm", "model.norm.weight", init_mean=1.0)
+        norm = norm_weight(args, FINAL_NORM, "model.norm", args.dim)
         head = ParameterSpec(
             HEAD_WEIGHT, table, "head", "lm_head.weight", split_dim=0, init_std=head_std, init_cutoff_stds=3.0
         )
@@ -73,6 +76,18 @@ class ModelFamily:
         """The sizes of a well-known model, so that planning it needs no download."""
         return None
 
+    def rope_scaling(self, args: ModelArgs, factor: float) -> Scaling:
+        """How `model.rope_scaling_factor` stretches a flavor's context."""
+        return RopeScaling(factor)
+
+    def text_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The language model's part of a config.json, if the folder holds more than that."""
+        return config
+
+    def text_name(self, stored_name: str) -> str | None:
+        """What a tensor or a module of such a folder would be called in the language model alone. None if no part."""
+        return stored_name
+
     def from_hf_config(self, config: Mapping[str, Any]) -> ModelArgs:
         """Raises `UserError`, with a clause that says what cannot be loaded, for a setting that it does not compute."""
         raise NotImplementedError
@@ -83,3 +98,8 @@ class ModelFamily:
             f"The family {type(self).__name__} has no Hugging Face form, so its models cannot be exported. "
             "`torchtitan-ext generate` runs them as they are. To export them, give the family `hf_config`."
         )
+
+
+def norm_weight(args: ModelArgs, module: str, hf_module: str, width: int) -> ParameterSpec:
+    init_mean = 0.0 if args.zero_centered_norms else 1.0
+    return ParameterSpec(f"{module}.weight", (width,), "norm", f"{hf_module}.weight", init_mean=init_mean)

@@ -149,7 +149,7 @@ class ModelSpec:
         # Each is multiplied in forward, again for its input's gradient, and a third time if it has one of its own.
         multiplied = (each for each in self.parameters.values() if each.role != "embedding" or each is self.head)
         args = self.args
-        attention = 12 * args.n_layers * args.n_heads * args.head_dim * seq_len
+        attention = round(24 * args.n_layers * args.n_heads * args.head_dim * args.mean_keys_seen(seq_len))
         return 2 * sum(each.numel * (2 + each.is_trained) for each in multiplied) + attention
 
     def as_json(self) -> dict[str, Any]:

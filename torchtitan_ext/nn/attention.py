@@ -1,6 +1,7 @@
-"""Causal attention, over whole sequences or within packed examples. Neither builds a mask."""
+"""Causal attention: over whole sequences, within packed examples, or within a window. No mask is tokens x tokens."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,18 +14,27 @@ from torchtitan_ext.kernels.attention import VarlenAttention, flash_attention_ta
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.machine.device import has_bf16_units
 
+QUERIES_PER_MASK = 512
+
 
 class CausalAttention(nn.Module):
     """Where a block mixes its tokens. For generation it is given a cache."""
 
     cache: "KVCache | None" = None
 
+    def __init__(self, window: int | None = None, scale: float | None = None) -> None:
+        """A token sees `window` tokens, itself included. `scale` is by default one over the root of a head's size."""
+        super().__init__()
+        self.window, self.scale = window, scale
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
-        if self.cache is None:
-            return causal_attention(q, k, v, positions)
-        is_prompt = self.cache.length == 0
-        k, v = self.cache.extend(k, v)
-        return causal_attention(q, k, v) if is_prompt else _attend_to_all(q, k, v)
+        if self.cache is not None:
+            is_prompt = self.cache.length == 0
+            k, v = self.cache.extend(k, v)
+            if not is_prompt:
+                seen = slice(-self.window if self.window else None, None)
+                return _attend_to_all(q, k[:, seen], v[:, seen], self.scale)
+        return causal_attention(q, k, v, positions, self.window, self.scale)
 
 
 class KVCache:
@@ -42,72 +52,108 @@ class KVCache:
         return self._stored[0, :, : self.length], self._stored[1, :, : self.length]
 
 
-def _attend_to_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_to_all(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     """One token needs no mask, so the heads that share keys can stand in for a sequence of queries."""
     grouped = q.reshape(len(q), k.shape[2], -1, q.shape[-1])
-    return F.scaled_dot_product_attention(grouped, k.transpose(1, 2), v.transpose(1, 2)).reshape(q.shape)
+    return F.scaled_dot_product_attention(grouped, k.transpose(1, 2), v.transpose(1, 2), scale=scale).reshape(q.shape)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
+def causal_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Tensor:
     """All are (batch, tokens, heads, head_dim). `positions`, on the host, restart from 0 at each example."""
-    if positions is None:
-        return _attend(q, k, v)
+    if window is not None and window >= q.shape[1]:
+        window = None
+    if positions is None and window is None:
+        return _attend(q, k, v, None, scale)
     if uses_twin("packed_attention", q.device) and flash_attention_takes(q.dtype, q.shape[-1]):
-        return VarlenAttention.apply(q, k, v, positions)
-    return packed_attention(q, k, v, positions)
+        return VarlenAttention.apply(q, k, v, positions, window, scale)
+    return packed_attention(q, k, v, positions, window, scale)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
+    """With a window, there may be keys from before the first query."""
     if q.dtype == torch.bfloat16 and not has_bf16_units(q.device):  # torch would make a tokens x tokens matrix
-        return _attend(q.float(), k.float(), v.float()).to(q.dtype)
+        return _attend(q.float(), k.float(), v.float(), window, scale).to(q.dtype)
+    mask, earlier = None, k.shape[1] - q.shape[1]
+    if window is not None and (earlier or k.shape[1] > window):
+        mask = q.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
     group = q.shape[2] // k.shape[2]
-    if group > 1 and q.dtype == torch.float32:
-        # CUDA has no fused fp32 kernel for grouped queries, and would fall back to a tokens x tokens matrix.
+    if group > 1 and (q.dtype == torch.float32 or mask is not None):
+        # CUDA has no fused kernel for grouped queries in these cases, and would fall back to a matrix of scores.
         k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape != k.shape).transpose(1, 2)
+    is_grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped)
+    return out.transpose(1, 2)
 
 
-def _examples(positions: Tensor) -> Iterator[tuple[slice, slice]]:
+_Tokens = tuple[slice, slice]  # of the batch, and of the sequence
+
+
+def _examples(positions: Tensor) -> Iterator[tuple[slice, int, int]]:
     for row, row_positions in enumerate(positions):
         later_starts = (row_positions[1:] == 0).nonzero().flatten() + 1
         for start, stop in pairwise([0, *later_starts.tolist(), len(row_positions)]):
-            yield slice(row, row + 1), slice(start, stop)
+            yield slice(row, row + 1), start, stop
+
+
+def _pieces(tokens: int, positions: Tensor | None, window: int | None) -> Iterator[tuple[_Tokens, _Tokens]]:
+    """Queries, and the keys that they see. An example that is longer than the window is cut, to keep masks small."""
+    for rows, start, stop in [(slice(None), 0, tokens)] if positions is None else _examples(positions):
+        if window is None or stop - start <= window:
+            yield (rows, slice(start, stop)), (rows, slice(start, stop))
+            continue
+        for first, end in pairwise([*range(start, stop, QUERIES_PER_MASK), stop]):
+            yield (rows, slice(first, end)), (rows, slice(max(start, first - window + 1), end))
 
 
 # Not cuDNN's, which builds a new plan for each length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
-# The reference: one call for each example, and the same again in backward.
+# The reference: one call for each piece, and the same again in backward.
 # An operator of its own hides the examples' lengths from torch.compile, which would recompile for each batch.
 @torch.library.custom_op("torchtitan_ext::packed_attention", mutates_args=())
-def packed_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None = None, scale: float | None = None
+) -> Tensor:
     out = torch.empty_like(q)
     with sdpa_kernel(_BACKENDS):
-        for example in _examples(positions):
-            out[example] = _attend(q[example], k[example], v[example])
+        for queries, keys in _pieces(q.shape[1], positions, window):
+            out[queries] = _attend(q[queries], k[keys], v[keys], window, scale)
     return out
 
 
 @torch.library.custom_op("torchtitan_ext::packed_attention_backward", mutates_args=())
 def _packed_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, positions: Tensor
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_q, grad_k, grad_v = (torch.empty_like(x) for x in (q, k, v))
+    sum_dtype = k.dtype if window is None else torch.float32  # with a window, several pieces see one key
+    grad_q, grad_k, grad_v = torch.empty_like(q), *(torch.zeros_like(x, dtype=sum_dtype) for x in (k, v))
     with sdpa_kernel(_BACKENDS):
-        for example in _examples(positions):
-            pull_back = torch.func.vjp(_attend, q[example], k[example], v[example])[1]
-            grad_q[example], grad_k[example], grad_v[example] = pull_back(grad[example])
-    return grad_q, grad_k, grad_v
+        for queries, keys in _pieces(q.shape[1], positions, window):
+            pull_back = torch.func.vjp(partial(_attend, window=window, scale=scale), q[queries], k[keys], v[keys])[1]
+            grad_q[queries], piece_k, piece_v = pull_back(grad[queries])
+            grad_k[keys] += piece_k
+            grad_v[keys] += piece_v
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.window, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
 
 
-packed_attention.register_fake(lambda q, k, v, positions: torch.empty_like(q))
-_packed_attention_backward.register_fake(lambda grad, q, k, v, positions: tuple(map(torch.empty_like, (q, k, v))))
-packed_attention.register_autograd(
-    lambda ctx, grad: (*_packed_attention_backward(grad, *ctx.saved_tensors), None), setup_context=_save_inputs
-)
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_packed_attention_backward(grad, *ctx.saved_tensors, ctx.window, ctx.scale), None, None, None
+
+
+packed_attention.register_fake(lambda q, *_: torch.empty_like(q))
+_packed_attention_backward.register_fake(lambda grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
+packed_attention.register_autograd(_gradients, setup_context=_save_inputs)

@@ -1,4 +1,4 @@
-"""x W' + x A' B' for several layers with one input x, as one step of autograd. W may be trained, frozen or NF4.
+"""x W' + b + x A' B' for several layers with one input x, as one step of autograd. W may be trained, frozen or NF4.
 
 - Each product is added by the matmul that makes it, in forward and in backward, so nothing is summed afterwards.
 - An NF4 weight is dequantised for each use, and only its codes are kept for backward.
@@ -37,12 +37,13 @@ class Layer(NamedTuple):
     weight: Tensor  # with `scales`, its NF4 codes
     scales: Tensor | None = None
     level_pairs: Tensor | None = None
+    bias: Tensor | None = None
     lora_b: Tensor | None = None
     weight_sum: GradientSum | None = None
     lora_b_sum: GradientSum | None = None
 
 
-_TENSORS_PER_LAYER = 4
+_TENSORS_PER_LAYER = 5  # the first fields of `Layer`
 
 
 def fused_projection(
@@ -50,7 +51,7 @@ def fused_projection(
 ) -> Sequence[Tensor]:
     """`lora_a` is the adapters' first matrices, scaled and stacked. Their input is `dropped`, if that is given."""
     low_rank = None if lora_a is None else F.linear((x if dropped is None else dropped).detach(), lora_a.detach())
-    tensors = [tensor for layer in layers for tensor in (layer.weight, layer.scales, layer.level_pairs, layer.lora_b)]
+    tensors: list[Any] = [tensor for layer in layers for tensor in layer[:_TENSORS_PER_LAYER]]
     sums = [(layer.weight_sum, layer.lora_b_sum) for layer in layers]
     stand_ins = _Gradients.apply(sums, x, dropped, lora_a, low_rank, *tensors)
     constants = [None if tensor is None else tensor.detach() for tensor in (x, low_rank, *tensors)]
@@ -61,9 +62,9 @@ def _by_layer(tensors: Sequence[Any], low_rank: Any) -> list[tuple[Any, ...]]:
     """Each layer's tensors, and its adapter's columns of `low_rank`."""
     layers, start = [], 0
     for first in range(0, len(tensors), _TENSORS_PER_LAYER):
-        weight, scales, level_pairs, lora_b = tensors[first : first + _TENSORS_PER_LAYER]
+        *others, lora_b = tensors[first : first + _TENSORS_PER_LAYER]
         stop = start if lora_b is None else start + lora_b.shape[1]
-        layers.append((weight, scales, level_pairs, lora_b, None if lora_b is None else low_rank[..., start:stop]))
+        layers.append((*others, lora_b, None if lora_b is None else low_rank[..., start:stop]))
         start = stop
     return layers
 
@@ -83,10 +84,11 @@ def linear_with_adapter(
     weight: Tensor,
     scales: Tensor | None,
     level_pairs: Tensor | None,
+    bias: Tensor | None,
     lora_b: Tensor | None,
     low_rank: Tensor | None,
 ) -> Tensor:
-    out = F.linear(x, _matrix(weight, scales, level_pairs, x, x.shape[-1]))
+    out = F.linear(x, _matrix(weight, scales, level_pairs, x, x.shape[-1]), bias)
     if lora_b is not None and low_rank is not None:
         _rows(out).addmm_(_rows(low_rank), lora_b.T)
     return out
@@ -124,13 +126,13 @@ class _Gradients(torch.autograd.Function):
         is_trained = ctx.needs_input_grad[-len(tensors) :]
         x_grad: Any = None
         low_rank_grads, tensor_grads = [], []
-        for index, (weight, scales, level_pairs, lora_b, own_low_rank) in enumerate(_by_layer(tensors, low_rank)):
+        for index, (weight, scales, level_pairs, _, lora_b, own_low_rank) in enumerate(_by_layer(tensors, low_rank)):
             grad, (weight_sum, lora_b_sum) = _rows(grads[index]), ctx.sums[index]
-            trains_weight, _, _, trains_b = is_trained[index * _TENSORS_PER_LAYER :][:_TENSORS_PER_LAYER]
+            trains_weight, _, _, trains_bias, trains_b = is_trained[index * _TENSORS_PER_LAYER :][:_TENSORS_PER_LAYER]
             x_grad = _plus_product(x_grad, grad, _matrix(weight, scales, level_pairs, grad, ctx.x_shape[-1]))
             weight_grad = _weight_gradient(grad, x, weight_sum) if trains_weight or weight_sum else None
             lora_b_grad = _weight_gradient(grad, own_low_rank, lora_b_sum) if trains_b else None
-            tensor_grads += [weight_grad, None, None, lora_b_grad]
+            tensor_grads += [weight_grad, None, None, grad.sum(0) if trains_bias else None, lora_b_grad]
             if lora_b is not None:
                 low_rank_grads.append(grad @ lora_b)
 

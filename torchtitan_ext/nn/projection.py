@@ -32,7 +32,7 @@ def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
         if not is_unaltered(layer, _FUSED_TYPES):
             return False
         # A tensor subclass, such as a quantised weight, has a matmul of its own.
-        if layer.bias is not None or (isinstance(layer, nn.Linear) and hasattr(layer.weight, "__tensor_flatten__")):
+        if isinstance(layer, nn.Linear) and hasattr(layer.weight, "__tensor_flatten__"):
             return False
     if torch.compiler.is_compiling() and {type(layer) for layer in layers} == {nn.Linear}:
         return False  # inductor tunes and overlaps only the matmuls that it sees
@@ -47,6 +47,8 @@ def _describe(layer: Any, dtype: torch.dtype) -> Layer:
         described = Layer(layer.weight_codes.view(torch.uint8), layer.weight_scales, layer.level_pairs.detach())
     else:
         described = Layer(layer.dequantized)
+    if layer.bias is not None:
+        described = described._replace(bias=layer.bias.to(dtype))
     if not isinstance(layer, LowRank):
         return described
     return described._replace(lora_b=layer.lora_b.to(dtype), lora_b_sum=gradient_sum_of(layer.lora_b))

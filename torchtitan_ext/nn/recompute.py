@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-_MATMULS = frozenset({"aten::mm", "aten::_scaled_mm"})
+_WEIGHT_ARGUMENT = {"aten::mm": 1, "aten::_scaled_mm": 1, "aten::addmm": 2}  # of each matmul
 _ATTENTION = frozenset(
     {
         "aten::_scaled_dot_product_flash_attention",
@@ -35,8 +35,9 @@ def is_costly(op: Any, *args: Any) -> bool:
     The rule looks at shapes, not at a matmul's place in the block, so LoRA and float8 do not shift it.
     """
     name = op.name()
-    if name in _MATMULS:
-        return args[1].shape[1] <= args[1].shape[0]
+    if name in _WEIGHT_ARGUMENT:
+        inputs, outputs = args[_WEIGHT_ARGUMENT[name]].shape
+        return outputs <= inputs
     if name == "torchtitan_ext::linear_with_adapter":
         return args[1].shape[0] <= args[0].shape[-1]
     return name in _ALWAYS_KEPT

@@ -43,7 +43,8 @@ class Geometry:
         )
         if layout.pipeline > 1 and model.tie_embeddings:
             raise UserError(
-                "This model's input and output share one matrix, which a pipeline would put on two ranks. "
+                "This model's input and output share one matrix, which a pipeline would put on two ranks. Both would "
+                "hold its optimizer state, and neither could update it before the other's backward had ended. "
                 "Use --parallelism.pipeline_parallel_degree 1; FSDP then takes those ranks."
             )
         micro_batches = training.micro_batches(layout.data_ranks)

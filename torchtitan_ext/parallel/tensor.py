@@ -47,8 +47,10 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, gather_logits: bool)
         if isinstance(module, nn.RMSNorm):
             mix_in(module, SequenceParallel)
             module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Replicate()], src_data_rank=None))
-        elif type(module) is nn.Linear and isinstance(module.weight, DTensor) and module.bias is None:
-            mix_in(module, LocalProjection)
+        elif type(module) is nn.Linear and isinstance(module.weight, DTensor):
+            would_add_bias_on_every_rank = module.bias is not None and not module.weight.placements[0].is_shard(0)
+            if not would_add_bias_on_every_rank:
+                mix_in(module, LocalProjection)
 
     for name, parameter in model.named_parameters():  # each is a new one, which would be trained
         parameter.requires_grad_(trained[name])
@@ -64,12 +66,15 @@ class VocabParallel(nn.Module):
     """Mixin for an embedding. DTensor's own lookup keeps one mask per shape, which pipelining would overwrite."""
 
     weight: DTensor
+    padding_idx: int | None
 
     def forward(self, tokens: Tensor) -> Tensor:
         mesh, rows = self.weight.device_mesh, self.weight.to_local()
-        index = tokens - mesh.get_local_rank() * len(rows)
+        first = mesh.get_local_rank() * len(rows)
+        index = tokens - first
+        padding = self.padding_idx - first if self.padding_idx in range(first, first + len(rows)) else None  # type: ignore[operator]
         is_mine = (index >= 0) & (index < len(rows))
-        found = F.embedding(index * is_mine, rows) * is_mine.unsqueeze(-1)
+        found = F.embedding(index * is_mine, rows, padding) * is_mine.unsqueeze(-1)
         summed = DTensor.from_local(found, mesh, [Partial()]).redistribute(placements=[Shard(1)])
         return summed.to_local().clone()  # FSDP hooks a module's output, which should not be a view
 
@@ -78,6 +83,7 @@ class LocalProjection(nn.Module):
     """Mixin for a split linear layer. It multiplies this rank's part itself, so that the gradient goes into its sum."""
 
     weight: DTensor
+    bias: DTensor | None
 
     def forward(self, x: DTensor) -> DTensor:
         weight_sum = gradient_sum_of(self.weight)
@@ -85,5 +91,6 @@ class LocalProjection(nn.Module):
             return super().forward(x)
         splits_outputs = self.weight.placements[0].is_shard(0)
         local_x = x.to_local(grad_placements=[Partial()] if splits_outputs else None)
-        (out,) = fused_projection(local_x, [Layer(self.weight.to_local().detach(), weight_sum=weight_sum)])
+        bias = None if self.bias is None else self.bias.to_local()
+        (out,) = fused_projection(local_x, [Layer(self.weight.to_local().detach(), bias=bias, weight_sum=weight_sum)])
         return DTensor.from_local(out, x.device_mesh, [Shard(out.ndim - 1) if splits_outputs else Partial()])

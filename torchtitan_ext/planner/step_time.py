@@ -108,9 +108,9 @@ def _flops(work: Workload, machine: Machine) -> float:
     linear = mlp + matmul((inventory.matrix_numel - inventory.mlp_numel) / model.n_layers, None)
     if strategy.low_precision_matmuls and machine.gpu and machine.gpu.has_float8:
         linear /= _FLOAT8_SPEEDUP
-    attention = 2 * model.n_heads * model.head_dim * training.seq_len
-    # Nothing reads the result of a block's last matmul, which is a third of the MLP.
-    recomputed = {"input": linear + attention - mlp / 3, "attention": linear - mlp / 3, "costly": mlp * 2 / 3}
+    attention = 4 * model.n_heads * model.head_dim * model.mean_keys_seen(training.seq_len)
+    skipped = 0 if model.branch_norms else mlp / 3  # a block's last matmul, unless a norm's backward reads its result
+    recomputed = {"input": linear + attention - skipped, "attention": linear - skipped, "costly": mlp * 2 / 3}
     again = sum(recomputed.get(keep, 0) * blocks for keep, blocks in work.blocks_keeping.items()) / model.n_layers
     again += mlp if (strategy.tile_tokens or tokens) < tokens else 0
     passes = 2 + inventory.trained_matrix_numel / max(1, inventory.matrix_numel)  # a frozen weight needs no gradient

@@ -186,8 +186,8 @@ def _ends_of_huge_and_small(device):
 
     weight, turn, numbers = torch.rand(width).to(bf16), torch.rand(last_rows, 32, 2), [0.5] * 8
     operators = {
-        "swiglu": lambda m: swiglu._swiglu(m("a"), m("b")),
-        "swiglu backward": lambda m: swiglu._swiglu_backward(m("c"), m("a"), m("b"))[0],
+        "swiglu": lambda m: swiglu._swiglu(m("a"), m("b"), False),
+        "swiglu backward": lambda m: swiglu._swiglu_backward(m("c"), m("a"), m("b"), False)[0],
         "rope": lambda m: rope._rotate(m("a").view(-1, last_rows, 32, 64), turn, False).view(-1, width),
         "norm": lambda m: norm._add_rms_norm(m("a"), m("b"), weight, 1e-5)[1],
         "norm backward": lambda m: norm._rms_norm_backward(m("c"), m("b"), m("a"), weight, 1e-5, True)[0],

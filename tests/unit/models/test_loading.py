@@ -141,11 +141,12 @@ def test_a_tied_matrix_is_found_under_either_name(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "qwen2"}, "model_type is 'qwen2'"),
-        ({"attention_bias": True}, "biases"),
-        ({"hidden_act": "gelu"}, "activation is 'gelu'"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2}}, "RoPE type is 'linear'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type is 'yarn'"),
+        ({"model_type": "phi3"}, "model_type is 'phi3'. What loads is .* llama, qwen2, qwen3"),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "'qwen3_moe', a mixture of experts. What loads is a dense"),
+        ({"attention_bias": True}, "sets attention_bias to true"),
+        ({"hidden_act": "gelu"}, 'sets hidden_act to "gelu"'),
+        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type to "dynamic"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_type to "longrope"'),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_size": None}, "lacks the key 'hidden_size'"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),

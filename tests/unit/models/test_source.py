@@ -98,7 +98,7 @@ def test_impossible_sizes_are_refused(options, message):
 @pytest.mark.parametrize(
     ("toml", "message"),
     [
-        ('model.name = "qwen3"', "llama3, llama2, codellama"),
+        ('model.name = "deepseek_v3"', "llama3, llama2, codellama, qwen2, qwen3"),
         ('model.flavor = "9B"', "1B, 3B, 8B"),
         ('model.flavor = "7B"', "--model.name llama2"),
         ('model.flavor = "8B_flex"', "--model.flavor 8B"),

@@ -142,7 +142,7 @@ class HostUpdate:
 
     def _queue(self, state: UnitState, update: Callable[[slice], None], after: Future[Any] | None = None) -> None:
         parts = list(chunks(state.numel))
-        earlier: Sequence[Future[Any] | None] = self._queued.get(state) or [after] * len(parts)
+        earlier = self._queued.get(state, [after] * len(parts))
         self._queued[state] = [
             self.threads.submit(partial(update, part), self._urgency[state], before)
             for part, before in zip(parts, earlier, strict=True)

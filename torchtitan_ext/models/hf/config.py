@@ -1,6 +1,7 @@
 """Hugging Face's config.json, to and from `ModelArgs`. Imports no torch."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,9 @@ from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import all_families, family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+
+_OTHER_SPELLINGS = ("dtype", "rope_parameters", "layer_types")  # of what an export writes, which they would overrule
+_UNQUANTISED = "Use the unquantised model, which --lora.enable --lora.quantize_base nf4 quantises as it loads"
 
 
 def read_architecture(files: ModelFiles, outside: Sequence[str] = ()) -> ModelArgs:
@@ -30,11 +34,16 @@ def read_architecture(files: ModelFiles, outside: Sequence[str] = ()) -> ModelAr
 def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
     families, model_type = all_families(outside), config.get("model_type")
     name = next((name for name, family in families.items() if model_type in family.model_types), None)
+    parts = [config, config.get("text_config") or {}]
     if name is None:
-        known = " or ".join(repr(known) for family in families.values() for known in family.model_types)
-        raise UserError(f"its model_type is {model_type!r}, and only {known} is supported")
-    if config.get("quantization_config"):
-        raise UserError("its weights are quantised. Use the unquantised model, which QLoRA quantises as it loads")
+        has_experts = any(re.fullmatch(r"n(um)?_(\w+_)?experts", key) and part[key] for part in parts for key in part)
+        known = ", ".join(known for family in families.values() for known in family.model_types)
+        raise UserError(
+            f"its model_type is {model_type!r}{', a mixture of experts' if has_experts else ''}. What loads is a "
+            f"dense model whose model_type is one of {known}"
+        )
+    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
+        raise UserError(f"its weights are quantised. {_UNQUANTISED}")
     args = families[name].from_hf_config(config)
     if args.n_layers > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is above {MAX_LAYERS:,}")
@@ -48,10 +57,15 @@ def _advice_without_config(files: ModelFiles) -> str:
             f"python src/transformers/models/llama/convert_llama_weights_to_hf.py --input_dir "
             f"{shell_word(files.location)} --llama_version VERSION --model_size SIZE --output_dir FOLDER"
         )
+    if files.folder and any(files.folder.glob("*.gguf")):
+        return f"It is in GGUF. {_UNQUANTISED}."
     if files.find("adapter_config.json"):
         return "It is a PEFT adapter. Merge it into its base model first, as `torchtitan-ext export --merge` does."
     return "Check the spelling, and give a Hugging Face model; `torchtitan-ext export` makes one from a run."
 
 
-def hf_config(args: ModelArgs, dtype: str) -> dict[str, Any]:
-    return family_named(args.family).hf_config(args) | {"torch_dtype": dtype}
+def hf_config(args: ModelArgs, dtype: str, source: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`source` is the pretrained model's config.json, whose other settings are kept."""
+    family = family_named(args.family)
+    kept = {key: value for key, value in family.text_config(source or {}).items() if key not in _OTHER_SPELLINGS}
+    return kept | family.hf_config(args) | {"torch_dtype": dtype}

@@ -1,5 +1,6 @@
 """How Hugging Face and PEFT name a parameter and order its rows: the one conversion, for loading and export."""
 
+import re
 from collections.abc import Sequence
 
 from torchtitan_ext.models.spec import HEAD, ModelSpec, ParameterSpec
@@ -27,8 +28,14 @@ def hf_layer(spec: ModelSpec, layer: str) -> str | None:
     return weight.hf_name.rpartition(".")[0] if weight and weight.hf_name else None
 
 
+def peft_layer(spec: ModelSpec, layer: str) -> str | None:
+    """Its name in the pretrained model that PEFT adapts, of which the language model may be only a part."""
+    name = hf_layer(spec, layer)
+    return name and re.sub(r"^model\b", spec.args.hf_body, name)
+
+
 def peft_tensor_name(spec: ModelSpec, parameter: ParameterSpec) -> str:
     """Of an adapter's matrix, or of a weight that is saved whole beside the adapters."""
-    if parameter.role != "adapter":
-        return f"{PEFT_PREFIX}{parameter.hf_name}"
-    return f"{PEFT_PREFIX}{hf_layer(spec, parameter.module)}.lora_{parameter.name[-1].upper()}.weight"
+    leaf = parameter.name.rpartition(".")[2]
+    leaf = f"lora_{leaf[-1].upper()}.weight" if parameter.role == "adapter" else leaf
+    return f"{PEFT_PREFIX}{peft_layer(spec, parameter.module)}.{leaf}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import HF_HEAD, stored_rows
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
@@ -30,7 +31,9 @@ class HuggingFaceWeights:
         self._files, self._parameters = files, args.spec.parameters
         paths = _weight_files(files)
         self.file_stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        stored = {name: tensor for path in paths for name, tensor in open_tensors(path).items()}
+        text_name = family_named(args.family).text_name
+        found = (each for path in paths for each in open_tensors(path).items())
+        stored = {name: tensor for stored_name, tensor in found if (name := text_name(stored_name))}
         if args.tie_embeddings and _HEAD in stored:  # saved under either name, or under both
             head, embedding = stored.pop(_HEAD), str(self._parameters[EMBEDDING_WEIGHT].hf_name)
             if _sample(stored.setdefault(embedding, head)) != _sample(head):

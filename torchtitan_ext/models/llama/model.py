@@ -7,4 +7,4 @@ from torchtitan_ext.models.decoder import Decoder
 
 class Llama(Decoder):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__(args, (Block(args) for _ in range(args.n_layers)))
+        super().__init__(args, (Block(args, layer) for layer in range(args.n_layers)))

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.kernels.twins import Twin, uses_twin
+from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.cross_entropy import cross_entropy_in_place
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
-from torchtitan_ext.nn.norm import add_and_normalize, normalize
+from torchtitan_ext.nn.norm import ZeroCenteredRMSNorm, add_and_normalize, normalize
 from torchtitan_ext.nn.projection import project
 from torchtitan_ext.nn.rope import rotate
 from torchtitan_ext.nn.swiglu import swiglu
@@ -25,7 +26,7 @@ Results = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Sizes:
-    """One rank's widths. Kernels are compiled for them, so the check runs the very code that will train."""
+    """One rank's widths, and the model's variants. Kernels are compiled for them, so the check runs what will train."""
 
     dim: int = 192
     ffn_dim: int = 528
@@ -35,6 +36,27 @@ class Sizes:
     vocab_size: int = 9000
     sequences: int = 2
     tokens: int = 11
+    is_gelu: bool = False
+    qk_norm: bool = False
+    zero_centered_norms: bool = False
+    has_window: bool = False
+    attention_scale: float | None = None
+
+    @classmethod
+    def of(cls, model: ModelArgs, tensor_ranks: int = 1, logits_ranks: int = 1) -> "Sizes":
+        return cls(
+            dim=model.dim,
+            ffn_dim=model.ffn_dim // tensor_ranks,
+            n_heads=model.n_heads // tensor_ranks,
+            n_kv_heads=model.n_kv_heads // tensor_ranks,
+            head_dim=model.head_dim,
+            vocab_size=model.vocab_size // logits_ranks,
+            is_gelu=model.activation == "gelu_tanh",
+            qk_norm=model.qk_norm,
+            zero_centered_norms=model.zero_centered_norms,
+            has_window=any(model.window_pattern),
+            attention_scale=model.attention_scale,
+        )
 
 
 class Draw:
@@ -61,7 +83,7 @@ class Draw:
 
 def _swiglu(draw: Draw, sizes: Sizes) -> Results:
     gate, up = (draw.leaf(sizes.sequences, sizes.tokens, sizes.ffn_dim, std=2) for _ in range(2))
-    return draw.with_gradients([swiglu(gate, up)], gate=gate, up=up)
+    return draw.with_gradients([swiglu(gate, up, sizes.is_gelu)], gate=gate, up=up)
 
 
 def _heads(draw: Draw, sizes: Sizes, count: int) -> Tensor:
@@ -76,16 +98,26 @@ def _rope(draw: Draw, sizes: Sizes) -> Results:
 
 
 def _norm(draw: Draw, sizes: Sizes) -> Results:
+    def trained_and_frozen(width: int) -> list[nn.RMSNorm]:
+        kind = ZeroCenteredRMSNorm if sizes.zero_centered_norms else nn.RMSNorm
+        norms = [kind(width, 1e-2, device="meta") for _ in range(2)]
+        norms[0].weight, norms[1].weight = draw.leaf(width), draw.leaf(width)
+        norms[1].requires_grad_(False)
+        return norms
+
     x, branch = (draw.leaf(sizes.sequences, sizes.tokens, sizes.dim) for _ in range(2))
-    trained, frozen = (nn.RMSNorm(sizes.dim, 1e-2, device="meta") for _ in range(2))
-    trained.weight, frozen.weight = draw.leaf(sizes.dim), draw.leaf(sizes.dim)
-    frozen.requires_grad_(False)
+    norms = trained_and_frozen(sizes.dim)
+    inputs: Results = {"x": x, "branch": branch, "weight": norms[0].weight}
     outputs = [
         output
-        for norm in (trained, frozen)
+        for norm in norms
         for output in (normalize(x, norm), *add_and_normalize(x, None, norm), *add_and_normalize(x, branch, norm))
     ]
-    return draw.with_gradients(outputs, x=x, branch=branch, weight=trained.weight)
+    if sizes.qk_norm:
+        heads, norms = _heads(draw, sizes, sizes.n_kv_heads), trained_and_frozen(sizes.head_dim)
+        inputs |= {"the heads": heads, "the heads' weight": norms[0].weight}
+        outputs += [normalize(heads, norm) for norm in norms]
+    return draw.with_gradients(outputs, **inputs)
 
 
 def _loss(draw: Draw, sizes: Sizes) -> Results:
@@ -142,7 +174,8 @@ def _projection(draw: Draw, sizes: Sizes) -> Results:
     quantized.weight_codes = nn.Parameter(codes.view(torch.float32), requires_grad=False)
     quantized.weight_scales = nn.Parameter(scales, requires_grad=False)
     x = draw.leaf(sizes.sequences, sizes.tokens, columns)
-    inputs: Results = {"x": x, "the weight": trained.weight}
+    trained.bias = draw.leaf(24)
+    inputs: Results = {"x": x, "the weight": trained.weight, "the bias": trained.bias}
     for name, layer in (("LoRA", adapted), ("QLoRA", quantized)):
         add_adapter(layer, rank, alpha=12, dropout=0)
         layer.lora_a = inputs[f"{name}'s A"] = draw.leaf(rank, columns, std=0.2)
@@ -172,7 +205,10 @@ def _packed_attention(draw: Draw, sizes: Sizes) -> Results:
     q, k, v = (_heads(draw, sizes, count) for count in (sizes.n_heads, sizes.n_kv_heads, sizes.n_kv_heads))
     longest = sizes.tokens - 1 - 3 * torch.arange(sizes.sequences).unsqueeze(1) % (sizes.tokens - 1)
     positions = torch.arange(sizes.tokens) % longest
-    return draw.with_gradients([causal_attention(q, k, v, positions)], q=q, k=k, v=v)
+    forms = [(positions, None), (positions, 4), (None, 4)] if sizes.has_window else [(positions, None)]
+    return draw.with_gradients(
+        [causal_attention(q, k, v, *form, sizes.attention_scale) for form in forms], q=q, k=k, v=v
+    )
 
 
 CASES: dict[Twin, Callable[[Draw, Sizes], Results]] = {

@@ -43,9 +43,8 @@ def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
             'kernels.backend is "triton", but this run is on the CPU. Use --kernels.backend auto, or set '
             "TRITON_INTERPRET=1 to run the kernels, slowly, in Triton's interpreter."
         )
-    split = (size // world.layout.tensor for size in (model.ffn_dim, model.n_heads, model.n_kv_heads))
-    logits_split = 1 if config.parallelism.disable_loss_parallel else world.layout.tensor
-    sizes = Sizes(model.dim, *split, model.head_dim, model.vocab_size // logits_split)  # type: ignore[call-arg]
+    tensor_ranks = world.layout.tensor
+    sizes = Sizes.of(model, tensor_ranks, 1 if config.parallelism.disable_loss_parallel else tensor_ranks)
     by_rank: list[dict[Twin, str]] = [{}] * world.layout.ranks
     dist.all_gather_object(by_rank, find_faults(wanted, device, config.training.mixed_precision_param, sizes))
     faults = {twin: fault for found in reversed(by_rank) for twin, fault in found.items()}

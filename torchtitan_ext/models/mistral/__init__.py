@@ -1,0 +1,1 @@
+"""Mistral's dense models."""
