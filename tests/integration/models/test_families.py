@@ -80,12 +80,12 @@ def test_training_matches_transformers(job, layout):
 
 @pytest.mark.parametrize(
     ("family", "is_packed", "ranks"),
-    [("qwen2", True, 2), ("qwen3", True, 2), ("mistral", False, 1), ("smollm3", False, 1), ("gemma3_text", True, 2)],
+    [("qwen2", False, 2), ("qwen3", False, 2), ("mistral", False, 1), ("smollm3", True, 1), ("gemma3_text", True, 2)],
 )
 def test_triton_is_exact_in_fp32_and_as_near_as_the_reference_in_bf16(job, accelerator, family, is_packed, ranks):
     pytest.importorskip("triton")
-    values = job(family, is_packed) | {"training.steps": 1}
-    more = {"training.local_batch_size": 6} | (TP | recompute("full") if ranks > 1 else OFFLOAD)
+    values = job(family, is_packed) | {"training.steps": 1, "training.global_batch_size": 2}
+    more = TP if ranks > 1 else OFFLOAD | recompute("full")
     runs = [values | more | kernels for kernels in (TRITON | FP32, TRITON, REFERENCE)]
     in_fp32, *in_bf16 = train_each(runs, ranks, accelerator(ranks))
     assert_matches_in_fp32(in_fp32, oracle(values))
@@ -107,7 +107,7 @@ def test_float8_trains_each_familys_random_model(accelerator):
     outcomes = train_each([values | more for values in names for more in (FLOAT8, {})], 1, accelerator())
     for in_float8, in_bf16 in zip(outcomes[::2], outcomes[1::2], strict=True):
         assert 0 < relative_error(in_float8.losses, in_bf16.losses) < 0.02
-        assert in_float8.losses[-1] < in_float8.losses[0]
+        assert relative_error(in_float8.gradients, in_bf16.gradients) < 0.125  # a step of e4m3 is an eighth
 
 
 CPU = torch.device("cpu")

@@ -37,6 +37,10 @@ SCENARIOS = {  # GPUs, GiB of each, GiB of the host
     "llama3_405b_qlora_1x24gb": (1, 24, 64),
     "llama2_70b_lora_8x80gb": (8, 80, 64),
     "codellama_34b_lora_8x24gb": (8, 22, 192),
+    "qwen3_8b_1x24gb": (1, 24, 64),
+    "qwen3_32b_qlora_1x24gb": (1, 24, 32),
+    "gemma3_27b_qlora_1x24gb": (1, 24, 32),
+    "qwen2_5_72b_lora_2x24gb": (2, 24, 192),
 }
 
 
