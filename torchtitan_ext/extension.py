@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
@@ -16,11 +16,14 @@ from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
     from torch.distributed.device_mesh import DeviceMesh
 
     from torchtitan_ext.config.config import Config
+    from torchtitan_ext.data.batch import Batch
     from torchtitan_ext.data.datasets import DatasetFactory
     from torchtitan_ext.distributed.layout import Layout
+    from torchtitan_ext.distributed.shard import Box
     from torchtitan_ext.engine.protocol import Engine
     from torchtitan_ext.engine.units import CrossEntropy, MicroBatch, Route
     from torchtitan_ext.models.decoder import Decoder
@@ -35,6 +38,7 @@ __all__ = [
     "ModelFamily",
     "ModelSpec",
     "Notice",
+    "Objective",
     "ParameterSpec",
     "Policies",
     "Refusal",
@@ -76,6 +80,37 @@ class Slot(Generic[T]):
         self.owner, self.value = owner, value
 
 
+class Objective:
+    """What a step minimises. This one is the mean loss of the trained tokens; a subclass may set `judge`."""
+
+    figures: Sequence[str] = ()  # what it reports beside the loss, as means over the same terms
+
+    # From the log-probability of each label, (sequences, tokens), and the same rows of `annotate`'s tensors: the sums
+    # over their terms of the loss and of each figure. The loss's derivative becomes each token's weight.
+    judge: Callable[[Tensor, Mapping[str, Tensor]], Sequence[Tensor]] | None = None
+
+    def terms(self, batch: Batch) -> tuple[int, int]:
+        """What the loss is a mean over: how many this rank has, and how many the whole step has."""
+        return int((batch.labels >= 0).sum()), batch.trained_tokens
+
+    def annotate(self, batch: Batch) -> Mapping[str, Tensor]:
+        """On the host, with a row for each sequence."""
+        return {}
+
+    def prepare(self, batches: Iterable[Batch], log_probs: Callable[[Batch], Tensor | None] | None) -> None:
+        """Called on every rank before training, with its share of all the data.
+
+        `log_probs` asks the model that training begins from, without adapters, and gives None except at the end of a
+        pipeline. It is None itself if a resumed run no longer has that model.
+        """
+
+    def state(self) -> bytes | None:
+        """What checkpoints keep, the same on every rank. A resumed run is given it before `prepare`."""
+        return None
+
+    def load_state(self, state: bytes) -> None: ...
+
+
 @dataclass
 class Policies:
     """What the extensions ask of the build. Lists apply in the order of the extensions."""
@@ -98,6 +133,12 @@ class Policies:
     # A route recomputes blocks itself, and takes `micro_batches_together` at a time.
     route: Slot[Callable[[Sequence[MicroBatch]], Route]] = field(default_factory=lambda: Slot("the route"))
     micro_batches_together: int = 1
+    objective: Slot[Objective] = field(default_factory=lambda: Slot("the objective"))
+
+    # Readers of the values that some trained parameters take in a new run, after the objective has seen the base.
+    warm_start: Mapping[str, Callable[[Box], Tensor]] = field(default_factory=dict)
+    # Given ids: how to have their rows trained, or None if they are.
+    advice_on_untrained_tokens: Callable[[Sequence[int]], str | None] | None = None
 
     # What an option such as "auto" came to, by its key. Checkpoints record it.
     decisions: dict[str, Any] = field(default_factory=dict)
@@ -159,5 +200,5 @@ def outside_datasets(config: Config) -> dict[str, DatasetFactory]:
 
 def check_dataset_names(config: Config) -> None:
     """Not a part of loading a config, since `plan` needs no data."""
-    for name in filter(None, (config.data.dataset, config.validation.dataset if config.validation.enable else None)):
+    for name in filter(None, (*config.data.kinds, config.validation.dataset if config.validation.enable else None)):
         check_dataset_name(name, outside_datasets(config))

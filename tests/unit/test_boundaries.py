@@ -1,7 +1,9 @@
 """Who may name what. The order of the imports is import-linter's to hold."""
 
 import ast
+import inspect
 import re
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,7 @@ PACKAGE = REPOSITORY / "torchtitan_ext"
 TRANSLATIONS = (
     "compat/",
     "checkpoint/format_1.py",
+    "config/other_trainers.py",
     "config/spellings.py",
     "config/translate.py",
     "config/unsupported.py",
@@ -38,7 +41,7 @@ def files_that_say(pattern):
 @pytest.mark.parametrize("extension", BUILT_IN)
 def test_only_an_extension_names_its_keys(extension):
     keys = "|".join(map(re.escape, options_of(extension)))
-    own = extension.__module__.removeprefix("torchtitan_ext.").replace(".", "/") + ".py"
+    own = Path(inspect.getfile(extension)).relative_to(PACKAGE).as_posix()
     assert files_that_say(rf"""['"\s`-]({keys})(?![\w(]|\.{{)""") == {own}
 
 

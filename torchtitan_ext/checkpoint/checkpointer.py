@@ -8,7 +8,7 @@ import shutil
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_ext.checkpoint import folder as folders
-from torchtitan_ext.checkpoint.manifest import Checksums, Manifest, Progress, RunDescription, Segment, segment_of
+from torchtitan_ext.checkpoint.manifest import Best, Checksums, Manifest, Progress, RunDescription, Segment, segment_of
 from torchtitan_ext.checkpoint.ranks import Ranks
-from torchtitan_ext.checkpoint.reader import Checkpoint, open_checkpoint
+from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
 from torchtitan_ext.checkpoint.start import Start, choose_start
 from torchtitan_ext.checkpoint.writer import Piece, list_pieces, snapshot, write_pieces
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
@@ -50,6 +50,8 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         self._pending: Future[None] | None = None
         self._has_explained_fallback = False
+        self._objective_state: Callable[[], bytes | None] = lambda: None
+        self._saved_best: Best | None = None  # as the newest checkpoint has it
 
     def __enter__(self) -> Checkpointer:
         with ExitStack() as stack, self._explaining("Cannot use the checkpoint folder"):
@@ -110,6 +112,16 @@ class Checkpointer:
         """The checkpoint that gives a new run its weights, or a LoRA run its frozen ones. Drop it after use."""
         return self._open(self._start.weights) if self._start.weights else None
 
+    def objective_state(self) -> bytes | None:
+        """What the run that is resumed has kept."""
+        if not (self._start.state and self._start.is_own_run):
+            return None
+        path = SavedCheckpoint(self._start.state).path / folders.OBJECTIVE_FILE
+        return path.read_bytes() if path.exists() else None
+
+    def keep_objective_state(self, state: Callable[[], bytes | None]) -> None:
+        self._objective_state = state
+
     def _open(self, path: Path) -> Checkpoint:
         return open_checkpoint(path, self._run.architecture.n_kv_heads)
 
@@ -124,6 +136,7 @@ class Checkpointer:
                     raise
                 self._choose_start()  # another run has pruned it all the same
         self._holds.close()
+        self._saved_best = self._start.progress.best
         self._set_later_steps_aside()
         self._saved_at = time.monotonic()
         return self._start.progress
@@ -176,7 +189,12 @@ class Checkpointer:
             return 1
         bounds = []
         if options.keep_latest_k:
-            bounds.append(options.keep_latest_k + 1 - sum(step > 0 for step in folders.list_steps(self.folder)))
+            bounds.append(
+                options.keep_latest_k
+                + 1
+                + options.keep_best
+                - sum(step > 0 for step in folders.list_steps(self.folder))
+            )
         if options.interval_type == "steps" and config.get("training.epochs") is None:
             bounds.append(-((self._start.progress.step - config.get("training.steps", 0)) // options.interval))
         return min(bounds, default=3)  # of an unknown number, room for so few deserves a warning
@@ -209,9 +227,9 @@ class Checkpointer:
         with self._saving(path):
             self._ranks.first(lambda: self._begin_folder(folders.unfinished(path), manifest))
         if self._options.async_mode != "disabled" and not last and self._snapshot_fits(pieces):
-            self._pending = self._background.submit(self._write, snapshot(pieces), path)
+            self._pending = self._background.submit(self._write, snapshot(pieces), path, progress.best)
         else:
-            self._write(pieces, path)
+            self._write(pieces, path, progress.best)
         self._saved_at = time.monotonic()
         return path
 
@@ -254,14 +272,17 @@ class Checkpointer:
     def _begin_folder(self, draft: Path, manifest: Manifest) -> None:
         (draft / "tokenizer").mkdir(parents=True)
         self._run.save_tokenizer(draft / "tokenizer")
+        if (objective_state := self._objective_state()) is not None:
+            (draft / folders.OBJECTIVE_FILE).write_bytes(objective_state)
         (draft / folders.MANIFEST_FILE).write_text(manifest.to_json())
 
-    def _write(self, pieces: list[Piece], path: Path) -> None:
+    def _write(self, pieces: list[Piece], path: Path, best: Best | None) -> None:
         began = time.monotonic()
         with self._saving(path):
             by_rank = self._ranks.gather(write_pieces(pieces, folders.unfinished(path), self._ranks.group))
             self._ranks.first(lambda: self._finish_folder(path, {k: v for files in by_rank for k, v in files.items()}))
-        self._saved_step = folders.step_of(path)
+            self._ranks.first(lambda: self._prune(best))
+        self._saved_step, self._saved_best = folders.step_of(path), best
         _tell(logging.INFO, f"Saved {path} in {time.monotonic() - began:.1f} s")
 
     def _finish_folder(self, path: Path, tensor_files: dict[str, list[Segment]]) -> None:
@@ -270,8 +291,13 @@ class Checkpointer:
         checksums = Checksums(path, tensor_files | {name: [segment_of((draft / name).read_bytes())] for name in others})
         (draft / folders.CHECKSUMS_FILE).write_text(checksums.to_json())
         folders.publish(path)
+
+    def _prune(self, best: Best | None) -> None:
+        earlier, best_step = self._saved_best, best.step if best and self._options.keep_best else None
+        if earlier and earlier.is_extra_save and best_step not in (None, earlier.step):
+            folders.remove_step(self.folder / f"step-{earlier.step}")
         if self._options.keep_latest_k:
-            folders.prune(self.folder, self._options.keep_latest_k)
+            folders.prune(self.folder, self._options.keep_latest_k, best_step)
 
     @contextmanager
     def _saving(self, path: Path) -> Iterator[None]:

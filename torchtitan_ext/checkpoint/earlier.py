@@ -16,7 +16,8 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
 
 _WEIGHTS_KEYS = ("model.pretrained", "model.revision", "model.hf_assets_path", "checkpoint.initial_load_in_hf")
-_DATA_KEYS = ("training.dataset", "training.dataset_path", "data.hub_revision")
+_NEW_TOKEN_KEYS = ("model.new_tokens", "model.new_special_tokens")
+_DATA_KEYS = ("training.dataset", "training.dataset_path", "data.hub_revision", "data.mix")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Earlier:
 
     def _has_same(self, *keys: str) -> bool:
         now = self.config.flat()
-        return all(self.manifest.config.get(key) == now[key] for key in keys)
+        return all((self.manifest.config.get(key) or None) == (now[key] or None) for key in keys)  # some keys are newer
 
     def with_its_sources(self) -> Config:
         """The config, with the revisions and the reader that the run began with."""
@@ -58,15 +59,16 @@ class Earlier:
         if not restarts_data or self._has_same("checkpoint.exclude_from_loading", *_DATA_KEYS):  # it acts once
             source = saved.data_source or {"reader_version": 1}
             data = data.model_copy(update={"reader_version": data.reader_version or source["reader_version"]})
-            if self._has_same(*_DATA_KEYS) and source.get("hub_revision"):
-                data = data.model_copy(update={"hub_revision": source["hub_revision"]})
+            revisions = source.get("mix_revisions") or [source.get("hub_revision")]
+            if self._has_same(*_DATA_KEYS) and any(revisions):
+                data = data.at_revisions(revisions)
         return replace(self.config, model=model, data=data)
 
     @property
     def has_same_base(self) -> bool:
         """By its name."""
         path_keys = ["checkpoint.initial_load_path"] if self.config.checkpoint.initial_load_in_hf else []
-        return self.is_resumed and self._has_same(*_WEIGHTS_KEYS, *path_keys)
+        return self.is_resumed and self._has_same(*_WEIGHTS_KEYS, *_NEW_TOKEN_KEYS, *path_keys)
 
     @property
     def stands_in_for_base(self) -> bool:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 MANIFEST_FILE = "manifest.json"
 CHECKSUMS_FILE = "checksums.json"
+OBJECTIVE_FILE = "objective.bin"
 
 _STEP_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
 _UNFINISHED_NAME = re.compile(r"\.unfinished-(step-[0-9]+|trial)")
@@ -69,6 +70,15 @@ def newest_checkpoint(dump_folder: Path, step: int | None = None) -> Path:
     if step is not None and step not in steps:
         raise UserError(f"{folder} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
     return steps[max(steps) if step is None else step]
+
+
+def best_step(dump_folder: Path) -> int:
+    """The step with the lowest held-out loss, as the newest checkpoint knows it."""
+    newest = newest_checkpoint(dump_folder)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (step := json.loads((newest / MANIFEST_FILE).read_bytes())["best"]["step"]) in list_steps(newest.parent):
+            return step
+    raise UserError(f"{dump_folder} has not kept its best step. A run does so with --checkpoint.keep_best.")
 
 
 def read_newest(dump_folder: Path, step: int | None, read: Callable[[Path], T]) -> T:
@@ -149,18 +159,26 @@ def publish(checkpoint: Path) -> None:
     _sync(checkpoint.parent)
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Delete all but the newest `keep` resumable checkpoints. Any other folder neither counts nor goes."""
+def prune(folder: Path, keep: int, best: int | None = None) -> None:
+    """Delete all but the best and the newest `keep` resumable checkpoints. Any other folder neither counts nor goes."""
     resumable = [path for path in list_steps(folder).values() if _is_prunable(path)]
     for path in resumable[:-keep]:
-        try:
-            with (path / MANIFEST_FILE).open("r+b") as manifest:
-                if not _try_to_lock(manifest.fileno()):
-                    continue  # it is being read, and goes at the next save
-                path.rename(unfinished(path))
-            shutil.rmtree(unfinished(path))
-        except OSError as error:
-            logger.warning(f"Could not delete the old checkpoint {path}: {error.strerror}")
+        if step_of(path) != best:
+            remove_step(path)
+
+
+def remove_step(path: Path) -> None:
+    """Unless it is no longer as we wrote it, or is being read."""
+    if not _is_prunable(path):
+        return
+    try:
+        with (path / MANIFEST_FILE).open("r+b") as manifest:
+            if not _try_to_lock(manifest.fileno()):
+                return
+            path.rename(unfinished(path))
+        shutil.rmtree(unfinished(path))
+    except OSError as error:
+        logger.warning(f"Could not delete the old checkpoint {path}: {error.strerror}")
 
 
 def _try_to_lock(descriptor: int) -> bool:

@@ -18,7 +18,8 @@ from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import DEFAULT_FAMILY
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
-# 2 adds the spec, `decisions`, a full run's base, `data_source`, the text's checksum and the tokenizer's companions.
+# 2 adds the spec, `decisions`, `best`, a full run's base, `data_source`, the text's checksum, the tokenizer's
+# companions and the objective's state.
 FORMAT_VERSION = 2
 
 Segment = tuple[int, int]  # length in bytes, CRC-32
@@ -51,12 +52,25 @@ class RunDescription:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The lowest held-out loss so far."""
+
+    step: int
+    loss: float
+    loss_to_beat: float  # the last that fell by more than the threshold
+    validations_since: int = 0  # that one
+    is_extra_save: bool = False  # the step was saved only for being the best
+    has_stopped_the_run: bool = False
+
+
+@dataclass(frozen=True)
 class Progress:
     """How far a run has come."""
 
     step: int = 0
     tokens_seen: int = 0
     data_state: dict[str, Any] | None = None  # None starts the data from its beginning
+    best: Best | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,7 @@ class Manifest:
     data_source: dict[str, Any] | None = None
     spec: dict[str, Any] | None = None
     decisions: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
 
     @classmethod
     def describe(cls, run: RunDescription, progress: Progress, weights_only: bool = False) -> Manifest:
@@ -88,6 +103,7 @@ class Manifest:
             data_source=run.data_source,
             spec=run.spec.as_json() if run.spec else None,
             decisions=run.decisions,
+            best=asdict(progress.best) if progress.best else None,
         )
         return cls(**json.loads(manifest.to_json()))
 

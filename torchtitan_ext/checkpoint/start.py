@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.checkpoint.folder import DamagedCheckpoint, is_ours, list_steps, newest_checkpoint
-from torchtitan_ext.checkpoint.manifest import Manifest, Progress, RunDescription
+from torchtitan_ext.checkpoint.manifest import Best, Manifest, Progress, RunDescription
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.errors import UserError, shell_word
@@ -15,6 +15,7 @@ from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.hub import is_hub_id
 
 _POSITION_FIELDS = ("rope_theta", "rope_scaling", "max_seq_len")  # a fine-tune may change these on purpose
+_HELD_OUT_KEYS = [f"validation.{name}" for name in ("dataset", "dataset_path", "hub_split", "steps", "seq_len")]
 _NEW_FOLDER = "for a new run, give it another job.dump_folder or checkpoint.folder"
 
 
@@ -27,6 +28,7 @@ class Start:
     state: Path | None = None  # a checkpoint that fills the trained shards
     with_optimizer: bool = False
     progress: Progress = field(default_factory=Progress)
+    is_own_run: bool = False  # and not another's, which this one starts from
     is_finished: bool = False
     later_steps: list[Path] = field(default_factory=list)  # in the way of the saves to come
     notices: list[str] = field(default_factory=list)
@@ -128,6 +130,15 @@ class _Chooser:
                 "go on with a fresh optimizer: --checkpoint.exclude_from_loading optimizer."
             )
         self._take_state(checkpoint, excluded)
+        self.start.is_own_run = True
+        if (
+            saved.best
+            and "dataloader" not in excluded
+            and not _differences(saved.config, self.now.config, _HELD_OUT_KEYS)
+        ):
+            self.start.progress = replace(self.start.progress, best=Best(**saved.best))
+        elif saved.best:
+            self.start.notices.append("The held-out data may have changed, so its best loss is counted afresh.")
         changed = {key: value for key, value in self.now.config.items() if key in saved.config}
         if changes := _differences(saved.config, changed, [key for key in changed if not key.startswith("checkpoint")]):
             self.start.notices.append(f"Changed since step {saved.step}: {'; '.join(changes)}.")
@@ -151,6 +162,8 @@ class _Chooser:
         _refuse(checkpoint, "other base weights", differences, way_out)
 
     def _is_finished(self, saved: Manifest) -> bool:
+        if saved.weights_only and (saved.best or {}).get("has_stopped_the_run"):
+            return True
         epochs = self.now.config.get("training.epochs")
         if epochs is None:
             return saved.step >= self.now.config.get("training.steps", float("inf"))

@@ -4,12 +4,15 @@ import argparse
 import json
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchtitan_ext.cli.arguments import add_config_arguments, config_from_arguments, print_notices
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.errors import UserError, printable
 from torchtitan_ext.extension import outside_datasets
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _BAR_CHARS = 40
 _SEGMENT_CHARS = 600
@@ -36,15 +39,26 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _report(config: Config, shown: int, checks_all: bool) -> dict[str, Any]:
+    from torchtitan_ext.data.mix import Mix
+    from torchtitan_ext.data.new_tokens import with_new_tokens
     from torchtitan_ext.data.opening import open_held_out, open_training
-    from torchtitan_ext.data.preview import preview
+    from torchtitan_ext.data.preview import preview, preview_mix
     from torchtitan_ext.data.tokenizer import load_tokenizer
     from torchtitan_ext.models.source import tokenizer_location
 
     data, validation, seq_len, seed = config.data, config.validation, config.training.seq_len, config.job.seed
     tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint), data.is_first_reader)
-    datasets = outside_datasets(config)
-    report = preview(open_training(data, validation, tokenizer, seq_len, seed, datasets, checks_all), tokenizer, shown)
+    tokenizer, datasets = with_new_tokens(tokenizer, config.model)[0], outside_datasets(config)
+    order = open_training(data, validation, tokenizer, seq_len, seed, datasets, checks_all)
+    if isinstance(order, Mix):
+        training = config.training
+        per_step = max(
+            training.global_batch_size, training.local_batch_size * (training.gradient_accumulation_steps or 1)
+        )
+        sequences = training.steps * per_step if training.epochs is None else order.steps_for_epochs(training.epochs, 1)
+        report = preview_mix(order, tokenizer, shown, sequences)
+    else:
+        report = preview(order, tokenizer, shown)
     if validation.enable:
         held_out = open_held_out(data, validation, tokenizer, validation.seq_len or seq_len, seed, datasets, checks_all)
         report["validation"] = preview(held_out, tokenizer, 0)
@@ -53,12 +67,32 @@ def _report(config: Config, shown: int, checks_all: bool) -> dict[str, Any]:
 
 def _print(report: dict[str, Any]) -> None:
     from rich.console import Console
-    from rich.text import Text
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for part in report.get("mix", ()):
+        console.rule(printable(part["name"]))
+        _print_dataset(part, console)
+    if "mix" in report:
+        console.print(
+            f"\nOver {report['trained_sequences']:,} sequences (the run, if it is on one rank):", style="bold"
+        )
+        for part in report["mix"]:
+            passes = "a stream of unknown length" if part["passes"] is None else f"{part['passes']:,.2f} passes over it"
+            console.print(printable(f"  {part['share']:6.1%}  {part['name']}: {passes}"))
+    else:
+        _print_dataset(report, console)
+    console.print(printable(f"Training: {report['description']}"))
+    if "validation" in report:
+        console.print(printable(f"Validation: {report['validation']['description']}"))
+
+
+def _print_dataset(report: dict[str, Any], console: "Console") -> None:
+    from rich.text import Text
+
     for number, sample in enumerate(report["samples"], start=1):
         counts = f"{len(sample['token_ids']):,} tokens, {sum(sample['trained']):,} trained [[in double brackets]]"
-        console.print(f"Example {number}: {counts}", style="bold")
+        title = f"Pair {(number + 1) // 2}, {'chosen' if number % 2 else 'rejected'}"
+        console.print(f"{title if report.get('are_pairs') else f'Example {number}'}: {counts}", style="bold")
         segments = _marked_segments(sample)
         console.print(Text.assemble(*((f"[[{text}]]", "green") if trained else text for text, trained in segments)))
         if sample["spelled_out"]:
@@ -74,9 +108,6 @@ def _print(report: dict[str, Any]) -> None:
         for entry in report["dropped_by_reason"]:
             console.print(printable(f"  {entry['rows']:,} dropped: {entry['reason']} (first at {entry['first']})"))
         console.print(f"Packing efficiency: {report['packing_efficiency']:.1%}")
-    console.print(printable(f"Training: {report['description']}"))
-    if "validation" in report:
-        console.print(printable(f"Validation: {report['validation']['description']}"))
 
 
 def _marked_segments(sample: dict[str, Any]) -> Iterator[tuple[str, bool]]:

@@ -4,14 +4,20 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.folder import newest_checkpoint, read_newest
+from torchtitan_ext.checkpoint.folder import best_step, newest_checkpoint, read_newest
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, folder_help: str) -> None:
     """The arguments that find a run's result."""
     parser.add_argument("dump_folder", metavar="DUMP_FOLDER", type=Path, help=folder_help)
-    parser.add_argument("--step", type=int, metavar="N", help="the checkpoint to use (default: the newest)")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, metavar="N", help="the checkpoint to use (default: the newest)")
+    which.add_argument("--best", action="store_true", help="use the one with the lowest held-out loss")
     parser.add_argument("--base-path", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
+
+
+def chosen_step(args: argparse.Namespace) -> int | None:
+    return best_step(args.dump_folder) if getattr(args, "best", False) else args.step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    newest_checkpoint(args.dump_folder, args.step)  # a mistake is reported before torch loads
+    step = chosen_step(args)
+    newest_checkpoint(args.dump_folder, step)  # a mistake is reported before torch loads
 
     from torchtitan_ext.export import export_checkpoint
 
     options = {"base": args.base, "base_path": args.base_path, "overwrite": args.overwrite}
     export = partial(export_checkpoint, output=args.output, merge=args.merge, dtype=args.dtype, **options)
-    read_newest(args.dump_folder, args.step, export)
+    read_newest(args.dump_folder, step, export)

@@ -11,6 +11,7 @@ import tomli
 
 from torchtitan_ext.config.options import Notice
 from torchtitan_ext.config.settings import Report, Setting
+from torchtitan_ext.config.tables import NEXT_TABLE
 from torchtitan_ext.config.text import read_text
 from torchtitan_ext.errors import UserError
 
@@ -155,5 +156,7 @@ def _entries(lines: list[str]) -> Iterator[tuple[str, Any, int]]:
             while isinstance(statement, dict) and statement:
                 ((name, statement),) = statement.items()
                 prefix += f"{name}."
+            if isinstance(statement, list):
+                yield prefix.removesuffix("."), NEXT_TABLE, part.start + 1
         else:
             yield from ((key, value, part.start + 1) for key, value in flatten(statement, prefix))

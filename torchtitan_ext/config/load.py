@@ -15,6 +15,7 @@ from torchtitan_ext.config.options import Notice, Options, option
 from torchtitan_ext.config.schema import CORE_GROUPS, declared_options, import_extension, options_of
 from torchtitan_ext.config.settings import Report, Setting
 from torchtitan_ext.config.spellings import implied_values, in_spelling
+from torchtitan_ext.config.tables import gather_tables
 from torchtitan_ext.config.translate import choose, translate
 from torchtitan_ext.config.values import read_value, show
 from torchtitan_ext.errors import UserError
@@ -84,7 +85,7 @@ def _resolve(settings: list[Setting], built_in: Sequence[type[Options]], path: P
     extensions = _with_outside_extensions(built_in, settings, report)
     declared = declared_options(extensions)
     ignore_keys, _ = _early_list("job.ignore_keys", settings)
-    translated = translate(settings, declared, ignore_keys, report)
+    translated = translate(gather_tables(settings, declared), declared, ignore_keys, report)
     chosen = choose(translated, declared, report)
 
     values = {key: setting.value for key, setting in chosen.items()}
@@ -144,6 +145,10 @@ def _validate(
             report.add(f"{key}: {'must be set' if problem['type'] == 'missing' else message}")
             raise report.as_error()
         value = show(own.pop(key))
+        if len(problem["loc"]) > 2:  # within a list of tables
+            number, name = int(problem["loc"][1]) + 1, problem["loc"][2]
+            message = "must be set" if problem["type"] == "missing" else f"{message}, not {show(problem['input'])}"
+            message = f"in table {number}, {name} {message}"
         report.drop(chosen[key], f"{message}, not {value}" if message.startswith("must") else message)
 
 

@@ -39,6 +39,12 @@ class Notice(Finding):
     """The run goes ahead, but not quite as the key asks."""
 
 
+class Table(BaseModel):
+    """One `[[section.key]]` of an option that is a list of them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
 class Options(BaseModel):
     """A group of typed options, each declared with `option`."""
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -35,8 +34,6 @@ def declared_options(extensions: Iterable[type[Options]] = ()) -> dict[str, Fiel
             owner, key = f"{group.__module__}:{group.__name__}.{name}", field.alias or ""
             if not re.fullmatch(r"\w+(\.\w+)+", key):
                 raise UserError(f'{owner} needs a dotted key. Declare it with option("section.{name}", default).')
-            if dict in (field.annotation, get_origin(field.annotation)):
-                raise UserError(f"{owner} is a table. Declare an option for each entry, or a list.")
             if key in owners:
                 raise UserError(f"{owner} declares {key}, which {owners[key]} has already. Give it another key.")
             declared[key], owners[key] = field, owner

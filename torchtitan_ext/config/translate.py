@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from torchtitan_ext.config.flags import as_flag, resolve_negation
 from torchtitan_ext.config.options import Notice
+from torchtitan_ext.config.other_trainers import our_key_for
 from torchtitan_ext.config.settings import Report, Setting
 from torchtitan_ext.config.spellings import EARLIER_TYPES, RENAMED, SWITCHES, modernise, split_data_parallel
 from torchtitan_ext.config.unsupported import UNSUPPORTED, refuse_value
@@ -16,15 +17,6 @@ from torchtitan_ext.config.values import is_switch, read_value
 
 _MAX_UNKNOWN_KEYS = 50  # that are listed; each takes a search for the nearest
 
-# Suggested, never accepted: no likeness of spelling would find these.
-_OTHER_TRAINERS_NAMES = {
-    "gradient_checkpointing": "activation_checkpoint.mode",
-    "learning_rate": "optimizer.lr",
-    "max_length": "training.seq_len",
-    "num_train_epochs": "training.epochs",
-    "output_dir": "job.dump_folder",
-    "r": "lora.rank",
-}
 # Two ways to say one thing. A flag for either takes the place of the other in the file.
 _ALTERNATIVES = (
     ("training.steps", "training.epochs"),
@@ -113,7 +105,7 @@ def nearest_key(key: str, declared: Iterable[str]) -> str | None:
         return likeness(candidate) + 0.12 * (is_within and candidate in declared) - 0.1 * is_unlikely
 
     key = key[:200].lower()
-    if usual := _OTHER_TRAINERS_NAMES.get(key.rpartition(".")[2]):
+    if usual := our_key_for(key):
         return usual
     declared = list(declared)
     nearest = max([*declared, *(old for old, new in RENAMED.items() if new in declared), *UNSUPPORTED], key=rank)

@@ -3,10 +3,12 @@
 import json
 import math
 import re
+from contextlib import suppress
 from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from torchtitan_ext.config.options import Table
 from torchtitan_ext.config.settings import Report, Setting
 
 _BOOLEAN_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -32,6 +34,12 @@ def read_value(setting: Setting, annotation: Any, report: Report) -> Any:
     return value
 
 
+def table_type(annotation: Any) -> type[Table] | None:
+    """What a list of tables holds."""
+    item = get_args(annotation)[0] if _is_list(annotation) else None
+    return item if isinstance(item, type) and issubclass(item, Table) else None
+
+
 def is_switch(annotation: Any) -> bool:
     return bool in _alternatives(annotation)
 
@@ -45,6 +53,10 @@ def describe(annotation: Any) -> str:
     if get_origin(kind) is Literal:
         *others, last = map(show, get_args(kind))
         return f"{', '.join(others)} or {last}" if others else last
+    if table := table_type(kind):
+        return f"a list of tables with {', '.join(table.model_fields)}"
+    if dict in (kind, get_origin(kind)):
+        return "a table"
     if _is_list(kind):
         return f"a list of {describe(get_args(kind)[0])}"
     names = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -53,6 +65,10 @@ def describe(annotation: Any) -> str:
 
 def show(value: Any) -> str:
     """The value as TOML writes it; `none` if it is unset."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{show(key)} = {show(item)}" for key, item in value.items() if item is not None) + "}"
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return f"[{', '.join(map(show, value))}]"
     text = "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
     return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)  # control codes that JSON lets by
 
@@ -107,8 +123,29 @@ def _convert_to(value: Any, kind: Any, is_flag: bool) -> Any:
         items = _split(value) if isinstance(value, str) else value
         if not isinstance(items, list | tuple):
             return None
+        if table := table_type(kind):
+            return [_read_table(item, table, number) for number, item in enumerate(items, start=1)]
         return [_convert(item, get_args(kind)[0], is_flag) for item in items]
+    if dict in (kind, get_origin(kind)):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value) if isinstance(value, str) else value
+        return value if isinstance(value, dict) else None
     return value  # any other type of an extension is pydantic's to check
+
+
+def _read_table(entries: Any, table: type[Table], number: int) -> dict[str, Any]:
+    fields = table.model_fields
+    if not isinstance(entries, dict):
+        raise ValueError(f"must be {describe(list[table])}, and {show(entries)[:100]} is no table")  # type: ignore[valid-type]
+    values = {}
+    for name, value in entries.items():
+        if name not in fields:
+            raise ValueError(f"table {number} has the unknown key {show(name)}; it takes {', '.join(fields)}")
+        try:
+            values[name] = _convert(value, fields[name].annotation, is_flag=False)
+        except ValueError as error:
+            raise ValueError(f"in table {number}, {name} {error}") from None
+    return values
 
 
 def _number(word: str, kind: type) -> float | None:

@@ -15,3 +15,8 @@ class Batch:
     labels: Tensor  # the next token, or IGNORED_LABEL
     positions: Tensor | None  # if examples are packed: restarts from 0 at each, and at the padding
     trained_tokens: int  # in the whole step, over all ranks
+    source: str = ""  # of held-out data: the part of a mix that it is from
+
+    # Where examples are judged whole, as the sides of a pair are.
+    example_ids: Tensor | None = None  # for each token: a hash of its example, which is positive, or 0 for padding
+    examples: int = 0  # in the whole step, over all ranks

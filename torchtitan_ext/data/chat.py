@@ -1,10 +1,11 @@
 """Conversations as tokens, through the model's chat template, with the responses marked."""
 
+import json
 import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice, pairwise
 from operator import itemgetter
@@ -18,10 +19,10 @@ from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.config.text import read_text
 from torchtitan_ext.data import sandbox
 from torchtitan_ext.data.account import SPELLED_OUT
-from torchtitan_ext.data.conversations import Message
+from torchtitan_ext.data.messages import Chat, Message
 from torchtitan_ext.data.omissions import Omissions
 from torchtitan_ext.data.order import Run
-from torchtitan_ext.data.responses import Span, find_responses
+from torchtitan_ext.data.responses import Span, find_call, find_responses
 from torchtitan_ext.data.templates import NAMED_TEMPLATES, USE_ANOTHER
 from torchtitan_ext.data.tokenizer import Tokenizer, any_of
 from torchtitan_ext.errors import UserError
@@ -51,9 +52,14 @@ def template_for(tokenizer: Tokenizer, options: DataOptions) -> str:
     return read_text(path)
 
 
-def prompt_tokens(tokenizer: Tokenizer, template: str, messages: Sequence[Mapping[str, str]]) -> list[int]:
+def prompt_tokens(
+    tokenizer: Tokenizer,
+    template: str,
+    messages: Sequence[Mapping[str, str]],
+    variables: Mapping[str, Any] | None = None,
+) -> list[int]:
     """The tokens after which the model's answer to `messages` begins."""
-    chat = ChatFormat(tokenizer, template)
+    chat = ChatFormat(tokenizer, template, variables=variables)
     rendered = chat.render([Message(message["role"], message["content"]) for message in messages], as_prompt=True)
     return chat.encode([rendered])[0].tokens.tolist()
 
@@ -76,6 +82,7 @@ class Rendered:
     trained_spans: list[Span]  # characters of each response and its stop token
     has_aliases: bool
     remarks: Sequence[str] = ()  # on what is not in the text as it was written
+    by_message: Mapping[int, Sequence[str]] = field(default_factory=dict)  # those of them that are about one
 
 
 class ChatFormat:
@@ -85,15 +92,25 @@ class ChatFormat:
     the text goes to a pipeline that knows only the aliases.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: str, is_first_reader: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str,
+        is_first_reader: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`variables` are the template's for every row that does not have its own."""
         self._tokenizer, self._template, self._is_first_reader = tokenizer, template, is_first_reader
+        self._usual = {"tools": None, "documents": None, **tokenizer.named_tokens, **(variables or {})}
+        self._openings: dict[str, str] = {}
         sandbox.render(template, [])
         self._added = tokenizer.pipeline.get_added_tokens_decoder()
         self._stop = re.compile(rf"\s*(?:{any_of(t.content for t in self._added.values() if t.content.strip())})")
         self._nonce = f"{secrets.randbits(64):020}"  # in no user's text, and digits survive a template's filters
         self._response = self._stand_in("response")
         self._typed = re.compile(self._stand_in(r"typed(\d+)"))
-        self._omissions = Omissions(template, self._fill, self._stand_in)
+        self._omissions = Omissions(template, lambda messages: self._fill(Chat(messages)), self._stand_in)
+        self.unread_variables = [name for name in variables or () if not self._omissions.reads(name)]
 
     @cached_property
     def sample(self) -> Run:
@@ -106,17 +123,25 @@ class ChatFormat:
 
     def render(self, messages: Sequence[Message], *, as_prompt: bool = False) -> Rendered:
         if not as_prompt:
-            return self.render_all([messages])[0]
-        messages, has_typed = self._hiding_typed(messages)
-        text = self._fill(messages, as_prompt=True)
+            return self.render_all([Chat(messages)])[0]
+        chat, has_typed = self._hiding_typed(Chat(messages))
+        text = self._fill(chat, as_prompt=True)
         return Rendered(self._aliased(text) if has_typed else text, [], has_typed)
 
-    def render_all(self, conversations: Sequence[Sequence[Message]]) -> list[Rendered]:
+    def render_all(self, chats: Sequence[Chat]) -> list[Rendered]:
         """In one call of the sandbox, whose round trip takes longer than a short conversation."""
-        hidden = list(map(self._hiding_typed, conversations))
-        forms = [[messages, *self._outlines(messages)] for messages, _ in hidden]
+        hidden = list(map(self._hiding_typed, chats))
+        forms = [[chat, *self._outlines(chat)] for chat, _ in hidden]
         texts = iter(sandbox.render(self._template, [self._variables(form) for own in forms for form in own]))
         return [self._marked(*each, *islice(texts, len(own))) for each, own in zip(hidden, forms, strict=True)]
+
+    def as_document(self, text: str) -> Rendered:
+        """With no template: BOS, the text and EOS."""
+        chat, has_typed = self._hiding_typed(Chat([Message("", text)]))
+        bos, eos = (self._tokenizer.named_tokens.get(role, "") for role in ("bos_token", "eos_token"))
+        text = bos + chat.messages[0].content + eos
+        text = self._aliased(text) if has_typed else text
+        return Rendered(text, [(0, len(text))], has_typed, [SPELLED_OUT] * has_typed)
 
     def remarks_on_tokens(self, tokens: np.ndarray, where: str) -> list[str]:
         self._tokenizer.check_within_model(tokens, where)
@@ -138,43 +163,80 @@ class ChatFormat:
             runs.append(Run(np.array(ids, dtype=np.int32), _overlapping(encoding, rendered.trained_spans)))
         return runs
 
-    def _variables(self, messages: Sequence[Message], as_prompt: bool = False) -> dict[str, Any]:
-        turns = [message.as_dict() for message in messages]
-        usual = {"messages": turns, "add_generation_prompt": as_prompt, "tools": None, "documents": None}
-        return usual | self._tokenizer.named_tokens
+    def _variables(self, chat: Chat, as_prompt: bool = False) -> dict[str, Any]:
+        turns = [message.as_dict() for message in chat.messages]
+        return {**self._usual, **chat.variables, "messages": turns, "add_generation_prompt": as_prompt}
 
-    def _fill(self, messages: Sequence[Message], as_prompt: bool = False) -> str:
-        return sandbox.render(self._template, [self._variables(messages, as_prompt)])[0]
+    def _fill(self, chat: Chat, as_prompt: bool = False) -> str:
+        return sandbox.render(self._template, [self._variables(chat, as_prompt)])[0]
 
-    def _hiding_typed(self, messages: Sequence[Message]) -> tuple[Sequence[Message], bool]:
-        if not any(self._tokenizer.spells_out_a_token(text) for message in messages for text in message.texts()):
-            return messages, False
-        return [message.with_texts(partial(self._swap_special, kind="typed")) for message in messages], True
+    def _hiding_typed(self, chat: Chat) -> tuple[Chat, bool]:
+        if not any(map(self._tokenizer.spells_out_a_token, chat.texts())):
+            return chat, False
+        return chat.with_texts(partial(self._swap_special, kind="typed")), True
 
-    def _outlines(self, messages: Sequence[Message]) -> Iterator[list[Message]]:
-        yield [Message(m.role, self._response, extras=m.extras) if m.trained else m for m in messages]
-        if any(message.trained and message.extras for message in messages):
+    def _outlines(self, chat: Chat) -> Iterator[Chat]:
+        messages, response = chat.messages, self._response
+        yield chat.with_messages([replace(m, content=response) if _is_response(m) else m for m in messages])
+        if any(_is_response(message) and message.extras for message in messages):
             # Without a response's other keys, it shows where the template begins to write what they hold.
-            yield [Message(m.role, self._response) if m.trained else m for m in messages]
+            yield chat.with_messages([Message(m.role, response) if _is_response(m) else m for m in messages])
 
-    def _marked(self, messages: Sequence[Message], has_typed: bool, text: str, *outlines: str) -> Rendered:
+    def _marked(self, chat: Chat, has_typed: bool, text: str, *outlines: str) -> Rendered:
         gaps, (*before, after) = outlines[0].split(self._response), outlines[-1].split(self._response)
-        prompts = [*(gap.removesuffix(self._opening) for gap in before), after]
-        spans = find_responses(text, [m.content for m in messages if m.trained], gaps, prompts, self._stop)
-        remarks = self._omissions.find(messages, text, spans)
+        prompts = [*(gap.removesuffix(self._opening(chat)) for gap in before), after]
+        responses = {index: message.content for index, message in enumerate(chat.messages) if _is_response(message)}
+        found = find_responses(text, list(responses.values()), gaps, prompts, self._stop)
+        by_index = dict(zip(responses, found, strict=True)) | self._find_calls(chat, text)
+        spans, by_message = sorted(by_index.values()), self._omissions.find(chat.messages, text, by_index)
+        remarks = [
+            *(remark for own in by_message.values() for remark in own),
+            *self._omissions.of_variables(chat, text),
+        ]
         if has_typed:
-            return Rendered(*self._aliased_with_spans(text, spans), True, [*remarks, SPELLED_OUT])
-        return Rendered(text, spans, False, remarks)
+            return Rendered(*self._aliased_with_spans(text, spans), True, [*remarks, SPELLED_OUT], by_message)
+        return Rendered(text, spans, False, remarks, by_message)
+
+    def _find_calls(self, chat: Chat, text: str) -> dict[int, Span]:
+        """The trained turns that call tools, if the template shows that they do."""
+        turns = [index for index, message in enumerate(chat.messages) if message.trained and message.calls]
+        if not turns:
+            return {}
+        # A mark at the end of each other speaker's text is a place that a prompt and the whole text have in common.
+        marks, messages = re.compile(self._stand_in(r"end\d+")), list(chat.messages)
+        for index, message in enumerate(messages):
+            if message.role != "assistant":
+                words, mark = message.content.rstrip(), self._stand_in(f"end{index}")
+                messages[index] = replace(message, content=words + mark + message.content[len(words) :])
+        forms = [(messages, False), *((messages[: turn + has_it], not has_it) for turn in turns for has_it in (0, 1))]
+        marked, *texts = sandbox.render(self._template, [self._variables(chat.with_messages(m), p) for m, p in forms])
+
+        spans = {}
+        for turn, prompt, ending_there in zip(turns, texts[::2], texts[1::2], strict=True):
+            after, mark = 0, "".join(marks.findall(prompt)[-1:])
+            if mark and mark in marked and text.startswith(before := marks.sub("", marked.partition(mark)[0])):
+                after, prompt = len(before), prompt.partition(mark)[2]
+            # A call may end with a token of its own.
+            stops = [self._end_of_turn, *self._tokenizer.special_pattern.findall(ending_there)[-1:]]
+            span = find_call(text, after, marks.sub("", prompt), re.compile(any_of(stops)))
+            if all(call["name"] in text[slice(*span)] for call in messages[turn].calls):
+                spans[turn] = span
+        return spans
 
     @cached_property
-    def _opening(self) -> str:
+    def _end_of_turn(self) -> str:
+        return self._added[int(self.sample.tokens[self.sample.trained][-1])].content
+
+    def _opening(self, chat: Chat) -> str:
         """What the template puts between the generation prompt and a response. The model must write that too."""
-        request = Message("user", self._stand_in("request"))
-        before = self._fill([request, Message("assistant", self._response)]).partition(self._response)[0]
-        prompt = self._fill([request], as_prompt=True)
-        if not before.startswith(prompt):  # the prompt has more than a response does, such as an opened thought
-            return ""
-        return "" if self._is_first_reader else before.removeprefix(prompt)
+        switches = {name: value for name, value in chat.variables.items() if isinstance(value, bool)}
+        if (key := json.dumps(switches)) not in self._openings:
+            request, response = Message("user", self._stand_in("request")), Message("assistant", self._response)
+            before = self._fill(Chat([request, response], switches)).partition(self._response)[0]
+            prompt = self._fill(Chat([request], switches), as_prompt=True)
+            has_none = self._is_first_reader or not before.startswith(prompt)  # a prompt may have an opened thought
+            self._openings[key] = "" if has_none else before.removeprefix(prompt)
+        return self._openings[key]
 
     def _stand_in(self, name: str) -> str:
         return f"<{self._nonce}{name}>"
@@ -209,6 +271,10 @@ class ChatFormat:
         pipeline.add_tokens(list(aliases.values()))
         ids = {token.content: alias_id for alias_id, token in pipeline.get_added_tokens_decoder().items()}
         return pipeline, {ids[alias.content]: token_id for token_id, alias in aliases.items()}
+
+
+def _is_response(message: Message) -> bool:
+    return message.trained and not message.calls
 
 
 def _overlapping(encoding: tokenizers.Encoding, spans: Sequence[Span]) -> np.ndarray:

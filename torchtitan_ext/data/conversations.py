@@ -1,11 +1,14 @@
 """A row in any of the usual layouts, as a conversation, with a remark on each part of it that is left out."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from torchtitan_ext.config.sections.data import OWN_TEMPLATE_VARIABLES
+from torchtitan_ext.data.messages import Chat, Message, map_texts
 from torchtitan_ext.data.records import JSON_DECODER, Number, Record, is_empty, lower_keys
+from torchtitan_ext.data.tool_calls import decoded, read_calls, read_tools
 from torchtitan_ext.errors import quoted
 
 # The names that are recognised without `data.columns`, by the part that the column plays.
@@ -15,13 +18,19 @@ _COLUMNS = {
     "prompt": ("instruction", "prompt"),
     "input": ("input", "context"),
     "completion": ("output", "completion", "response"),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
 }
+_OPTIONAL_PARTS = ("system", "input", "tools")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
-_MAX_DEPTH = 50  # of what a message holds
+_CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call
+_CALL_KEYS = ("tool_calls", "function_call")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
 
@@ -30,63 +39,34 @@ MARKS = dict.fromkeys(("weight", "train", "training", "trainable", "loss", "loss
 _TRUTH = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0", "0.0"), False)
 
 
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
-    trained: bool = False
-    extras: Mapping[str, Any] = field(default_factory=dict)  # its other keys, which the template is given too
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"role": self.role, "content": self.content, **self.extras}
-
-    def texts(self) -> list[str]:
-        return [self.content, *texts_in(self.extras)] if self.extras else [self.content]
-
-    def with_texts(self, change: Callable[[str], Any]) -> "Message":
-        return replace(self, content=change(self.content), extras=_map_texts(self.extras, change))
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from texts_in(item)
-
-
-def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
-    if depth > _MAX_DEPTH:
-        raise RecursionError
-    if isinstance(value, Mapping):
-        return {key: _map_texts(item, change, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_texts(item, change, depth + 1) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, str]:
-    """From each part that the row has to the column that plays it."""
+def find_columns(record: Record, column_map: Mapping[str, str]) -> tuple[dict[str, str], set[str]]:
+    """From each part that the row has to the column that plays it, and the parts that the user has named."""
     mapped = {}
     for ours, theirs in column_map.items():
         for part in (part for part, names in _COLUMNS.items() if ours in names):
             if theirs.lower() in record.fields:
                 mapped[part] = theirs.lower()
-            elif part not in ("system", "input"):
+            elif part not in _OPTIONAL_PARTS:
                 raise record.error(f'data.columns names "{theirs}", but the columns are {record.column_names()}.')
     free = record.fields.keys() - mapped.values()
     usual = {part: name for part, names in _COLUMNS.items() for name in reversed(names) if name in free}
-    columns = usual | mapped
+    return usual | mapped, set(mapped)
 
+
+def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, str]:
+    """Those of the row's layout."""
+    columns, mapped = find_columns(record, column_map)
     has_pair = "prompt" in columns and "completion" in columns
     pair_is_named = "prompt" in mapped or "completion" in mapped
     if "messages" in columns and not (has_pair and (pair_is_named or not record.fields[columns["messages"]])):
-        return {part: columns[part] for part in ("system", "messages") if part in columns}
+        return {part: columns[part] for part in ("system", "tools", "messages") if part in columns}
     if has_pair:
-        return {part: name for part, name in columns.items() if part != "messages"}
+        return {part: name for part, name in columns.items() if part not in ("messages", "chosen", "rejected")}
     advice = 'Name yours with data.columns, such as ["prompt=question", "completion=answer"]'
     if "text" in record.fields:
         advice += ', or use training.dataset = "text" for plain text'
+    if "chosen" in columns:
+        advice += ', or use training.dataset = "preference" for pairs'
     raise record.error(
         'expected the columns "instruction" and "output", "prompt" and "completion", "messages" or "conversations", '
         f"but found {record.column_names()}. {advice}. In a CSV file, the very first row must be the header."
@@ -106,6 +86,7 @@ class Conversation:
         self.remarks: list[str] = []
         self.messages = self._turns()
         self._add_system_column()
+        self.chat = Chat(self.messages, {} if is_first_reader else self._take_variables())
         if self.unread and not is_first_reader:
             self._refuse_other_kinds_of_data()
         self.remarks += record.remarks_on(self.unread)
@@ -122,12 +103,21 @@ class Conversation:
             return self._take_messages("messages")
         if self._holds_messages("prompt"):
             prompt = [replace(message, trained=False) for message in self._take_messages("prompt")]
-            if self._holds_messages("completion"):
-                return prompt + self._take_messages("completion")
         else:
             request = "\n\n".join(text for text in map(self._take_text, ("prompt", "input")) if text.strip())
             prompt = [*self._take_history(), Message("user", request)]
+        if self._holds_messages("completion"):
+            return prompt + self._take_messages("completion")
         return [*prompt, Message("assistant", self._take_text("completion"), trained=True)]
+
+    def _take_variables(self) -> dict[str, Any]:
+        variables = decoded(self.unread.pop("chat_template_kwargs", None)) or {}
+        if not isinstance(variables, Mapping) or variables.keys() & OWN_TEMPLATE_VARIABLES:
+            raise self._record.error('"chat_template_kwargs" must be an object, such as {"enable_thinking": false}.')
+        variables = {name: value for name, value in variables.items() if value is not None}
+        if "tools" in self._columns and not is_empty(tools := decoded(self._take("tools"))):
+            variables["tools"] = read_tools(self._record, tools, self._columns["tools"])
+        return self._checked(variables, "the tools")
 
     def _holds_messages(self, part: str) -> bool:
         return isinstance(self._record.fields[self._columns[part]], list)
@@ -182,17 +172,30 @@ class Conversation:
 
     def _message(self, written: Mapping[str, Any], number: int) -> Message:
         record, entry = self._record, lower_keys(written)
-        keys = next((keys for keys in (("role", "content"), ("from", "value")) if entry.keys() >= set(keys)), None)
-        if entry.get("tool_calls") or entry.get("function_call"):
-            raise record.error(f"message {number} calls a tool, which is not supported. Write the call as its content.")
-        if keys is None:
+        calls = [call for key in _CALL_KEYS for call in self._calls(entry.pop(key, None), number)]
+        for role_key, content_key in (("role", "content"), ("from", "value")):
+            if role_key in entry and (calls or content_key in entry):
+                break
+        else:
             raise record.error(f'message {number} needs "role" and "content", or "from" and "value".')
-        speaker = record.text(entry.pop(keys[0]), keys[0])
+        speaker, content = record.text(entry.pop(role_key), role_key), entry.pop(content_key, None)
         role = _ROLES.get(speaker.strip().lower())
         if role is None:
-            raise record.error(f'message {number} has the role {quoted(speaker)}. Use "system", "user" or "assistant".')
-        content = self._content(entry.pop(keys[1]), keys[1], number)
-        return Message(role, content, self._is_trained(role, entry), self._extras(entry, written, number))
+            raise record.error(
+                f'message {number} has the role {quoted(speaker)}. Use "system", "user", "assistant" or "tool".'
+            )
+        if speaker.strip().lower() in _CALLING_ROLES:
+            calls, content = [*calls, *read_calls(record, content, number)], None
+        if calls and role != "assistant":
+            raise record.error(f'message {number} calls a tool, but its role is {quoted(speaker)}. Use "assistant".')
+        if role == "tool" and _is_structured(content):
+            content = json.dumps(self._checked(content, f"message {number}"), ensure_ascii=False, default=str)
+        text, is_trained = self._content(content, content_key, number), self._is_trained(role, entry)
+        own_calls = {"tool_calls": self._checked(calls, f"message {number}")} if calls else {}
+        return Message(role, text, is_trained, self._extras(entry, written, number) | own_calls)
+
+    def _calls(self, value: Any, number: int) -> list[dict[str, Any]]:
+        return [] if is_empty(value) else read_calls(self._record, value, number)
 
     def _content(self, content: Any, key: str, number: int) -> str:
         if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
@@ -226,7 +229,7 @@ class Conversation:
         return is_trained
 
     def _extras(self, entry: dict[str, Any], written: Mapping[str, Any], number: int) -> dict[str, Any]:
-        """With their keys as they were spelled, and their numbers as numbers."""
+        """With their keys as they were spelled."""
         if not entry:
             return {}
         record = self._record
@@ -238,11 +241,19 @@ class Conversation:
         spellings = {str(key).strip().lower(): key for key in written}
         extras = {spellings.get(key, key): value for key, value in entry.items()}
         self.remarks += _unread_keys({key: extras.pop(key, None) for key in ("role", "content")}, "a message")
+        return self._checked(extras, f"message {number}")
 
-        def checked(text: str) -> Any:
-            return json.loads(text[:1000]) if isinstance(text, Number) else record.text(text, f"message {number}")
+    def _checked(self, value: Any, name: str) -> Any:
+        """With its numbers as numbers."""
+        record = self._record
+        return map_texts(value, lambda x: json.loads(x[:1000]) if isinstance(x, Number) else record.text(x, name))
 
-        return _map_texts(extras, checked)
+
+def _is_structured(content: Any) -> bool:
+    """As against text, or a list of parts."""
+    if isinstance(content, list):
+        return not content or not all(isinstance(part, dict) and "type" in part for part in content)
+    return isinstance(content, Mapping)
 
 
 def _unread_keys(entry: Mapping[str, Any], of_what: str) -> list[str]:

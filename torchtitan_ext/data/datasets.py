@@ -11,7 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from torchtitan_ext.config.sections.data import DataOptions, check_dataset_name
+from torchtitan_ext.config.sections.data import CHAT_DATASETS, DataOptions, check_dataset_name
 from torchtitan_ext.data.account import Account
 from torchtitan_ext.data.corpus import Corpus, Document, Shard
 from torchtitan_ext.data.examples import MAX_ROW_CHARS
@@ -73,7 +73,7 @@ def find_dataset(
     if name in _C4_SPLITS:
         return _c4(_C4_SPLITS[name], options, purpose)
     if location:
-        return _chats(location, options, purpose) if name == "sft" else _text(location, options, purpose)
+        return _chats(location, options, purpose) if name in CHAT_DATASETS else _text(location, options, purpose)
     if name != "c4_test":
         raise UserError(f'The data set "{name}" needs training.dataset_path: a file, folder, glob or hub data set.')
     logger.warning("c4_test is a file of torchtitan's and no dataset_path names it, so the built-in text is used.")

@@ -5,14 +5,17 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.account import Account
 from torchtitan_ext.data.chat import ChatFormat, Rendered
-from torchtitan_ext.data.conversations import Conversation, Message, choose_columns
-from torchtitan_ext.data.order import Run
+from torchtitan_ext.data.conversations import Conversation, choose_columns
+from torchtitan_ext.data.earlier_turns import examples_of
+from torchtitan_ext.data.messages import Chat
+from torchtitan_ext.data.order import Row, Run
 from torchtitan_ext.data.records import Record, too_long
 from torchtitan_ext.errors import UserError
 
@@ -22,7 +25,8 @@ _CHARS_PER_TURN = 50  # that a template adds, roughly
 _NO_RESPONSE = "no response, or an empty one"
 _NO_PROMPT = "no prompt"
 _PROMPT_TOO_LONG = "the prompt alone fills the sequence"
-_TOO_LONG = "longer than a sequence"
+TOO_LONG = "longer than a sequence"
+_NOTHING_SHOWN = "the chat template shows none of its responses"
 _TAIL_IS_CUT = "what follows the last response does not fit in the sequence, and is cut"
 
 
@@ -38,6 +42,7 @@ class Tally:
     uncut_lengths: array = field(default_factory=lambda: array("i"))  # in tokens, of each row that was tokenized
     trained_tokens: int = 0
     account: Account = field(default_factory=Account)
+    split: int = 0  # into several examples, for the sake of earlier turns
 
     def drop(self, where: str, reason: str) -> None:
         self.dropped[reason] += 1
@@ -50,9 +55,9 @@ class Tally:
 
 
 @dataclass
-class _Row:
+class ReadRow:
     where: str
-    messages: list[Message]
+    chats: Sequence[Chat]
     chars: int
     remarks: list[str]
 
@@ -60,88 +65,117 @@ class _Row:
 class Examples:
     """All the tokens in one array, four bytes each. A trained token is stored with its bits inverted."""
 
+    runs_per_example = 1
+
     def __init__(self, records: Iterable[Record], chat: ChatFormat, options: DataOptions, seq_len: int) -> None:
         self._tokens, self._offsets = array("i"), array("q", [0])
+        self._format, self._options, self._seq_len = chat, options, seq_len
         self.tally = Tally()
-        rows = (row for record in records if (row := self._read(record, options)))
-        for group in _groups(rows):
-            conversations = _render(group, chat)
-            for row, rendered, run in zip(group, conversations, chat.encode(conversations), strict=True):
-                row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
-                self._add(row, run, seq_len + 1, may_cut=options.long_examples == "cut")
+        for group in _groups(row for record in records if (row := self._counted(record))):
+            by_row = self._render(group)
+            runs = iter(chat.encode([rendered for own in by_row for rendered in own]))
+            for row, own in zip(group, by_row, strict=True):
+                own_runs = list(islice(runs, len(own)))
+                for rendered, run in zip(own, own_runs, strict=True):
+                    row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
+                self._add(row, own_runs)
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return (len(self._offsets) - 1) // self.runs_per_example
 
     def __getitem__(self, index: int) -> Run:
         stored = np.array(self._tokens[self._offsets[index] : self._offsets[index + 1]])
         return Run(np.maximum(stored, ~stored), stored < 0)
 
+    def runs(self, example: int) -> Row:
+        return [self[example * self.runs_per_example + side] for side in range(self.runs_per_example)]
+
     def sizes(self) -> list[int]:
         """The places that each takes in a sequence. Its last token is only a label."""
-        return (np.diff(self._offsets) - 1).tolist()
+        return (np.diff(self._offsets) - 1).reshape(-1, self.runs_per_example).sum(1).tolist()
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self._offsets)
         digest.update(self._tokens)
         return digest.hexdigest()[:16]
 
-    def _read(self, record: Record, options: DataOptions) -> _Row | None:
+    def _counted(self, record: Record) -> ReadRow | None:
         self.tally.rows += 1
         try:
-            conversation = Conversation(record, choose_columns(record, options.column_map), options.is_first_reader)
+            chats, remarks, unread = self._read(record)
         except RecursionError:
             raise record.error("this row is nested too deeply to be read. Remove it.") from None
-        self.tally.unused_columns |= conversation.unread.keys()
-        messages, max_chars = conversation.messages, options.max_row_chars or MAX_ROW_CHARS
-        if (chars := sum(len(text) for message in messages for text in message.texts())) > max_chars:
+        self.tally.unused_columns.update(unread)
+        max_chars = self._options.max_row_chars or MAX_ROW_CHARS
+        if (chars := sum(len(text) for chat in chats for text in chat.texts())) > max_chars:
             raise too_long(record.where, max_chars)
-        if reason := _nothing_to_learn(messages):
+        if self._options.train_on == "last_turn":
+            chats = [chat.trained_from(chat.last_turn) for chat in chats]
+        if reason := next(filter(None, map(self._nothing_to_learn, chats)), None):
             self.tally.drop(record.where, reason)
             return None
-        return _Row(record.where, messages, chars, conversation.remarks)
+        return ReadRow(record.where, chats, chars, remarks)
 
-    def _add(self, row: _Row, run: Run, max_tokens: int, *, may_cut: bool) -> None:
-        self.tally.uncut_lengths.append(len(run.tokens))
-        tokens, trained = run.tokens[:max_tokens], run.trained[:max_tokens]
-        is_cut, trained_tokens = bool(run.trained[max_tokens:].any()), int(np.count_nonzero(trained[1:]))
-        if not trained_tokens:
-            self.tally.drop(row.where, _PROMPT_TOO_LONG)
-        elif is_cut and not may_cut:
-            self.tally.drop(row.where, _TOO_LONG)
-        else:
-            loses_tail = not row.messages[-1].trained and len(tokens) < len(run.tokens) and not is_cut
-            self.tally.account.note(row.where, row.remarks + [_TAIL_IS_CUT] * loses_tail)
-            self.tally.cut += is_cut
-            self.tally.trained_tokens += trained_tokens
-            self._tokens.frombytes(np.where(trained, ~tokens, tokens).tobytes())
-            self._offsets.append(len(self._tokens))
+    def _read(self, record: Record) -> tuple[Sequence[Chat], list[str], Iterable[str]]:
+        """With the remarks on it, and the columns that are not read."""
+        options = self._options
+        conversation = Conversation(record, choose_columns(record, options.column_map), options.is_first_reader)
+        return [conversation.chat], conversation.remarks, conversation.unread
+
+    def _nothing_to_learn(self, chat: Chat) -> str | None:
+        responses = [message.content.strip() or message.calls for message in chat.messages if message.trained]
+        if not responses or not all(responses):
+            return _NO_RESPONSE
+        if not any(message.content.strip() for message in chat.messages if message.role != "assistant"):
+            return _NO_PROMPT
+        return None
+
+    def _render(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+        try:
+            return self._render_together(rows)
+        except UserError as error:
+            if len(rows) == 1:
+                raise UserError(f"{rows[0].where}: {error}") from None
+        return [own for row in rows for own in self._render([row])]  # to find the row that is at fault
+
+    def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+        chats = [row.chats[0] for row in rows]
+        wholes = zip(chats, self._format.render_all(chats), strict=True)
+        if self._options.is_first_reader:
+            return [[whole] for _, whole in wholes]
+        return [examples_of(chat, whole, self._format) for chat, whole in wholes]
+
+    def _add(self, row: ReadRow, runs: Sequence[Run]) -> None:
+        max_tokens, may_cut = self._seq_len + 1, self._options.long_examples == "cut"
+        self.tally.uncut_lengths.append(len(runs[0].tokens))
+        useful = [run for run in runs if run.trained[1:max_tokens].any()]
+        kept = [run for run in useful if may_cut or not run.trained[max_tokens:].any()]
+        if not kept:
+            has_response = any(run.trained.any() for run in runs)
+            self.tally.drop(row.where, TOO_LONG if useful else _PROMPT_TOO_LONG if has_response else _NOTHING_SHOWN)
+            self.tally.account.note(row.where, [] if has_response else row.remarks)
+            return
+        is_cut = any(run.trained[max_tokens:].any() for run in runs)
+        has_tail = not row.chats[0].messages[-1].trained and not is_cut
+        loses_tail = has_tail and (len(runs[0].tokens) > max_tokens or kept[0] is not runs[0])
+        self.tally.account.note(row.where, row.remarks + [_TAIL_IS_CUT] * loses_tail)
+        self.tally.cut += is_cut
+        self.tally.split += len(kept) > 1
+        for run in kept:
+            self._store(Run(run.tokens[:max_tokens], run.trained[:max_tokens]))
+
+    def _store(self, run: Run) -> None:
+        self.tally.trained_tokens += int(np.count_nonzero(run.trained[1:]))
+        self._tokens.frombytes(np.where(run.trained, ~run.tokens, run.tokens).tobytes())
+        self._offsets.append(len(self._tokens))
 
 
-def _groups(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+def _groups(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
     group, chars = [], 0
     for row in rows:
         group.append(row)
-        chars += row.chars + _CHARS_PER_TURN * len(row.messages)
+        chars += row.chars + _CHARS_PER_TURN * sum(len(chat.messages) for chat in row.chats)
         if chars >= _CHARS_PER_CALL or len(group) == _ROWS_PER_CALL:
             yield group
             group, chars = [], 0
     yield group
-
-
-def _render(rows: Sequence[_Row], chat: ChatFormat) -> list[Rendered]:
-    try:
-        return chat.render_all([row.messages for row in rows])
-    except UserError as error:
-        if len(rows) == 1:
-            raise UserError(f"{rows[0].where}: {error}") from None
-    return [rendered for row in rows for rendered in _render([row], chat)]  # to find the row that is at fault
-
-
-def _nothing_to_learn(messages: Sequence[Message]) -> str | None:
-    responses = [message.content.strip() for message in messages if message.trained]
-    if not responses or not all(responses):
-        return _NO_RESPONSE
-    if not any(message.content.strip() for message in messages if message.role != "assistant"):
-        return _NO_PROMPT
-    return None

@@ -17,6 +17,7 @@ from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
 from torchtitan_ext.data import hub
 from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
 from torchtitan_ext.data.datasets import NO_DATASETS, DatasetFactory
+from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.opening import open_held_out, open_training
 from torchtitan_ext.data.order import Order, Position, Row
 from torchtitan_ext.data.packing import ExampleOrder
@@ -36,16 +37,18 @@ class _Share:
     seq_len: int
     padding_id: int
     packed: bool
+    names_examples: bool = False
 
     @property
     def rows_per_step(self) -> int:
         return self.ranks * self.rows_per_rank
 
-    def batch(self, rows: list[Row]) -> Batch:
+    def batch(self, rows: list[Row], source: str = "") -> Batch:
         """Rows that the step lacks, and the ends of short ones, are padding on which nothing is trained."""
         inputs = np.full((self.rows_per_rank, self.seq_len), self.padding_id, dtype=np.int64)
         labels = np.full_like(inputs, IGNORED_LABEL)
         positions = np.broadcast_to(np.arange(self.seq_len), inputs.shape).copy()
+        ids = np.zeros_like(inputs) if self.names_examples else None
         first = self.rank * self.rows_per_rank
         for index, row in enumerate(rows[first : first + self.rows_per_rank]):
             start = 0
@@ -54,13 +57,22 @@ class _Share:
                 inputs[index, start:stop] = run.tokens[:-1]
                 labels[index, start:stop] = np.where(run.trained[1:], run.tokens[1:], IGNORED_LABEL)
                 positions[index, stop:] -= stop - start
+                if ids is not None:
+                    ids[index, start:stop] = run.id
                 start = stop
         return Batch(
             inputs=torch.from_numpy(inputs),
             labels=torch.from_numpy(labels),
-            positions=torch.from_numpy(positions) if self.packed else None,
+            positions=torch.from_numpy(positions) if self.packed or self.names_examples else None,
             trained_tokens=sum(int(np.count_nonzero(run.trained[1:])) for row in rows for run in row),
+            source=source,
+            example_ids=None if ids is None else torch.from_numpy(ids),
+            examples=sum(map(len, rows)),
         )
+
+    def one_pass(self, order: Order, source: str = "") -> Iterator[Batch]:
+        rows = order.one_pass()
+        return (self.batch(step, source) for step in iter(lambda: list(islice(rows, self.rows_per_step)), []))
 
 
 class Feed:
@@ -75,7 +87,7 @@ class Feed:
         self._worker = ThreadPoolExecutor(1, "feed", initializer=hub.abandoned.set, initargs=(self._closed,))
         self.description = order.description
         self.marker_token_ids = order.marker_token_ids
-        self.has_chats = isinstance(order, ExampleOrder)
+        self.has_chats = any(isinstance(part, ExampleOrder) for part in _parts(order).values())
         self.load_state_dict({})
 
     def next_batch(self) -> Batch:
@@ -117,6 +129,10 @@ class Feed:
     def steps_for_epochs(self, epochs: float) -> int:
         return self._order.steps_for_epochs(epochs, self._share.rows_per_step)
 
+    def one_pass(self) -> Iterator[Batch]:
+        """All the data once, in batches of a step's size. The position stays as it is."""
+        return self._share.one_pass(self._order)
+
     def _prepare(self) -> Future[tuple[Batch, Position]]:
         steps, share = self._steps, self._share
 
@@ -136,9 +152,12 @@ class HeldOut:
     max_batches: int | None
 
     def __iter__(self) -> Iterator[Batch]:
-        rows = self.order.one_pass()
-        steps = iter(lambda: list(islice(rows, self.share.rows_per_step)), [])
-        return map(self.share.batch, islice(steps, self.max_batches))
+        for name, part in _parts(self.order).items():
+            yield from islice(self.share.one_pass(part, name), self.max_batches)
+
+
+def _parts(order: Order) -> Mapping[str, Order]:
+    return order.parts if isinstance(order, Mix) else {"": order}
 
 
 def open_feed(
@@ -167,7 +186,9 @@ def open_feed(
     }
     if options.parse_special_tokens:
         settings["data.parse_special_tokens"] = True
-    share = _Share(rank, ranks, global_batch_size // ranks, seq_len, tokenizer.padding_id, order.packed)
+    share = _Share(
+        rank, ranks, global_batch_size // ranks, seq_len, tokenizer.padding_id, order.packed, options.has_pairs
+    )
     return Feed(order, share, settings)
 
 
@@ -185,5 +206,5 @@ def open_validation(
 ) -> HeldOut:
     """Open the held-out data. A batch's `trained_tokens` counts that batch on all ranks."""
     order = open_held_out(options, validation, tokenizer, seq_len, seed, datasets)
-    share = _Share(rank, ranks, local_batch_size, seq_len, tokenizer.padding_id, order.packed)
+    share = _Share(rank, ranks, local_batch_size, seq_len, tokenizer.padding_id, order.packed, options.has_pairs)
     return HeldOut(order, share, None if validation.steps == -1 else validation.steps)

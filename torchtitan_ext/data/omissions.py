@@ -3,15 +3,20 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from torchtitan_ext.data.conversations import MARKS, Message, texts_in
+from torchtitan_ext.data.conversations import MARKS
+from torchtitan_ext.data.messages import Chat, Message, texts_in
 from torchtitan_ext.data.records import is_empty
 from torchtitan_ext.data.responses import Span
 from torchtitan_ext.errors import UserError, quoted
 
 _TO_KEEP_IT = "To keep it, set data.chat_template to `plain`, or to a template of your own"
+_BOOKKEEPING = {"tool": ("tool_call_id", "name")}  # it says which call a result answers, as their order does
+
+CALLS_NOT_SHOWN = f"the chat template does not show tool calls, so a turn that has one is not trained. {_TO_KEEP_IT}"
 
 Shape = tuple[tuple[str, tuple[str, ...]], ...]  # each message's role, and the keys that hold its texts
 
@@ -27,22 +32,46 @@ class Omissions:
         self._words, self._fill, self._stand_in = set(re.findall(r"\w+", source)), fill, stand_in
         self._without_a_place = functools.lru_cache(maxsize=1024)(self._probe)
 
-    def find(self, messages: Sequence[Message], text: str, spans: Sequence[Span]) -> list[str]:
+    def find(self, messages: Sequence[Message], text: str, spans: Mapping[int, Span]) -> dict[int, list[str]]:
+        """Both the remarks and the trained `spans` are by the message's index."""
         shape = tuple((m.role, tuple(k for k, value in m.extras.items() if isinstance(value, str))) for m in messages)
-        without_a_place, result, own_spans = self._without_a_place(shape), _Result(text), iter(spans)
-        remarks = []
+        without_a_place, result = self._without_a_place(shape), _Result(text)
+        found, unshown = defaultdict(list), set()
         for index, message in enumerate(messages):
-            if message.trained and not _Result(text[slice(*next(own_spans))]).has(message.content):
-                remarks.append(f"the chat template removes text from a response, such as its reasoning. {_TO_KEEP_IT}")
-            for key, value in {"content": "" if message.trained else message.content, **message.extras}.items():
-                if is_empty(value) or str(key).strip().lower() in MARKS:
+            if message.is_accounted_for:
+                continue
+            response = _Result(text[slice(*spans[index])]) if index in spans else None
+            if response and not response.has(message.content):
+                found[index].append(
+                    f"the chat template removes text from a response, such as its reasoning. {_TO_KEEP_IT}"
+                )
+            if message.trained and not response:
+                found[index].append(CALLS_NOT_SHOWN)
+            elif not all(map((response or result).has, texts_in(message.calls))):
+                found[index].append(f"the chat template leaves out a part of a tool call. {_TO_KEEP_IT}")
+            for key, value in {"content": "" if response else message.content, **message.extras}.items():
+                is_bookkeeping = key == "tool_calls" or key in _BOOKKEEPING.get(message.role, ())
+                if is_empty(value) or is_bookkeeping or str(key).strip().lower() in MARKS:
+                    continue
+                remark = _remark(key, message.role)
+                if remark in unshown and not response:  # a search that fails reads the whole text
                     continue
                 has_place = (index, key) not in without_a_place if isinstance(value, str) else key in self._words
-                if (remark := _remark(key, message.role)) in remarks:  # a search that fails reads the whole text
-                    continue
                 if not (has_place and all(map(result.has, texts_in(value)))):
-                    remarks.append(remark)
-        return remarks
+                    found[index].append(remark)
+                    unshown.add(remark)
+        return dict(found)
+
+    def of_variables(self, chat: Chat, text: str) -> list[str]:
+        tools, result = chat.variables.get("tools", ()), _Result(text)
+        functions = (tool.get("function", tool) for tool in tools if isinstance(tool, Mapping))
+        names = (texts_in(tool.get("name")) for tool in functions if isinstance(tool, Mapping))
+        unread = [name for name, value in chat.variables.items() if not (self.reads(name) or is_empty(value))]
+        unread += ["tools"] * (not all(result.has(name) for own in names for name in own))
+        return [f"the chat template does not read {quoted(name)}. {_TO_KEEP_IT}" for name in dict.fromkeys(unread)]
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._words
 
     def _probe(self, shape: Shape) -> set[tuple[int, str]]:
         """Renders a conversation of this shape, with a stand-in for each text."""

@@ -10,8 +10,10 @@ from torchtitan_ext.data.chat import ChatFormat, template_for
 from torchtitan_ext.data.corpus import Corpus, piece_readers, split_off_head
 from torchtitan_ext.data.datasets import Chats, DatasetFactory, find_dataset
 from torchtitan_ext.data.examples import Examples, Tally
+from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.order import Order
 from torchtitan_ext.data.packing import ExampleOrder
+from torchtitan_ext.data.pairs import Pairs
 from torchtitan_ext.data.records import Record
 from torchtitan_ext.data.selection import Purpose
 from torchtitan_ext.data.tokenizer import Tokenizer
@@ -37,7 +39,11 @@ def open_training(
     """The training data, less what `validation` splits off. With `checks_all`, a text is read through first."""
     ratio = validation.share_split_off(options) if validation else 0.0
     purpose = Purpose(held_out_elsewhere=validation.dataset_path if validation and validation.enable else None)
-    return _open(options, tokenizer, seq_len, seed, datasets, ratio, purpose, checks_all)
+    parts = {
+        name: _open(part, tokenizer, seq_len, seed, datasets, ratio, purpose, checks_all)
+        for name, part in options.parts.items()
+    }
+    return _as_one(parts, options)
 
 
 def open_held_out(
@@ -52,7 +58,17 @@ def open_held_out(
     """The data that `validation` names, or else what it splits off. Never shuffled."""
     own = validation.held_out(options)
     ratio = 0.0 if own else validation.split_ratio
-    return _open(own or options, tokenizer, seq_len, seed, datasets, ratio, Purpose(is_held_out=True), checks_all)
+    parts = {
+        name: _open(part, tokenizer, seq_len, seed, datasets, ratio, Purpose(is_held_out=True), checks_all)
+        for name, part in (own or options).parts.items()
+    }
+    return _as_one(parts, own or options)
+
+
+def _as_one(parts: dict[str, Order], options: DataOptions) -> Order:
+    if not options.mix:
+        return parts[""]
+    return Mix(parts, {name: entry.weight for name, entry in zip(parts, options.mix, strict=True)})
 
 
 def _open(
@@ -87,9 +103,15 @@ def _open(
             readers = head if held_out else rest
         return TextOrder(replace(dataset, name=name), readers, tokenizer, seq_len, shuffle, seed)
 
-    chat = ChatFormat(tokenizer, template_for(tokenizer, options), options.is_first_reader)
+    chat = ChatFormat(
+        tokenizer, template_for(tokenizer, options), options.is_first_reader, options.chat_template_kwargs
+    )
+    for variable in () if held_out else chat.unread_variables:
+        logger.warning(
+            "data.chat_template_kwargs: %s has no effect, since the chat template does not read it.", variable
+        )
     records = _side(dataset.records, split_ratio, held_out) if split_ratio else dataset.records
-    examples = Examples(track(records, "Tokenizing rows"), chat, options, seq_len)
+    examples = (Pairs if options.has_pairs else Examples)(track(records, "Tokenizing rows"), chat, options, seq_len)
     if not examples:
         raise _nothing_left(name, examples.tally, "validation.seq_len" if held_out else "training.seq_len")
     if losses := examples.tally.losses():
@@ -129,6 +151,7 @@ def _side(records: Iterable[Record], ratio: float, held_out: bool) -> Iterator[R
 def _nothing_left(name: str, tally: Tally, length_key: str) -> UserError:
     if not tally.rows:
         return UserError(f"There are no rows in {name}. Check dataset_path.")
+    tally.account.warn(name)
     fix = f"Raise {length_key}: the shortest row has {min(tally.uncut_lengths):,} tokens" if tally.uncut_lengths else ""
     return UserError(
         f"No token of {name} would be trained. Of its {tally.rows:,} rows, {'; '.join(tally.losses())}. "

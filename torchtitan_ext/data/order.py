@@ -1,5 +1,6 @@
 """What text and examples have in common: an endless, resumable order of sequences."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +16,12 @@ class Run:
 
     tokens: np.ndarray
     trained: np.ndarray  # for each token, whether the model learns to predict it
+
+    @property
+    def id(self) -> int:
+        """Follows from the content alone, and fits a positive int64."""
+        content = np.where(self.trained, ~self.tokens, self.tokens).astype("<i4")
+        return int.from_bytes(hashlib.blake2b(content.tobytes(), digest_size=8).digest(), "little") >> 1 or 1
 
 
 Row = list[Run]  # one sequence of a batch; a run of n tokens takes n - 1 of its places

@@ -55,8 +55,11 @@ class ExampleOrder:
 
     @property
     def description(self) -> str:
+        tally, kind = self.examples.tally, "examples" if self.examples.runs_per_example == 1 else "pairs"
+        if tally.split:
+            kind += f" ({tally.split:,} rows give several, since the template shortens their earlier turns)"
         return (
-            f"{self.name}: {len(self.examples):,} examples with {self.examples.tally.trained_tokens:,} trained tokens, "
+            f"{self.name}: {len(self.examples):,} {kind} with {tally.trained_tokens:,} trained tokens, "
             f"{'packed into' if self.packed else 'in'} {self.rows_in_first_epoch:,} sequences of {self.seq_len:,} "
             f"({self.fill:.0%} full), {'shuffled' if self.shuffle else 'in order'}; chat template: {self.template_name}"
         )
@@ -90,7 +93,7 @@ class ExampleOrder:
         return max(1, math.ceil(round(sum(n * min(1, epochs - epoch) for epoch, n in enumerate(steps)), 6)))
 
     def _row(self, indices: list[int]) -> Row:
-        return [self.examples[index] for index in indices]
+        return [run for index in indices for run in self.examples.runs(index)]
 
     def _rows(self, epoch: int) -> list[list[int]]:
         total = len(self.examples)

@@ -1,18 +1,32 @@
 """What a run would train on, as plain values that can be printed or written as JSON."""
 
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.order import Order, Run
 from torchtitan_ext.data.packing import ExampleOrder
 from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.data.windows import TextOrder
 
 
+def preview_mix(mix: Mix, tokenizer: Tokenizer, shown: int, trained_sequences: int | None) -> dict[str, Any]:
+    """Each part, with the passes over it that a run of so many sequences makes."""
+    parts = []
+    for name, part in mix.parts.items():
+        share, is_stream = mix.shares.get(name, 0.0), isinstance(part, TextOrder) and not part.corpus.countable
+        passes = None if is_stream or not trained_sequences else share * trained_sequences / part.steps_for_epochs(1, 1)
+        parts.append({"name": name, "share": share, "passes": passes, **preview(part, tokenizer, shown)})
+    samples = [sample for part in parts for sample in part["samples"]]
+    return {"description": mix.description, "samples": samples, "trained_sequences": trained_sequences, "mix": parts}
+
+
 def preview(order: Order, tokenizer: Tokenizer, shown: int) -> dict[str, Any]:
     """The first `shown` examples of the file, with figures on all of them; or the first windows of a text."""
+    if isinstance(order, Mix):
+        return preview_mix(order, tokenizer, shown, None)
     if not isinstance(order, ExampleOrder):
         remarks = order.corpus.account.as_json() if isinstance(order, TextOrder) else []
         rows, _ = next(order.steps({}, max(shown, 1)))
@@ -21,9 +35,11 @@ def preview(order: Order, tokenizer: Tokenizer, shown: int) -> dict[str, Any]:
     examples, tally = order.examples, order.examples.tally
     return {
         "description": order.description,
-        "samples": [_sample(examples[index], tokenizer) for index in islice(range(len(examples)), shown)],
+        "samples": [_sample(run, tokenizer) for index in range(len(examples))[:shown] for run in examples.runs(index)],
         "rows": tally.rows,
         "examples": len(examples),
+        "are_pairs": examples.runs_per_example == 2,
+        "split": tally.split,
         "cut": tally.cut,
         "dropped": tally.dropped.total(),
         "dropped_by_reason": [

@@ -2,8 +2,11 @@
 
 The template need not mark them. It is rendered again with a stand-in for each response, which gives the *outline*: the
 text between the responses. Whatever lies between those stretches in the real text is the model's to write.
+
+A turn that calls tools has no one text for a stand-in to replace, so it is found by the generation prompt before it.
 """
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -47,3 +50,18 @@ def find_responses(
             + USE_ANOTHER
         )
     return spans
+
+
+def find_call(text: str, after: int, prompt_end: str, stop: re.Pattern[str]) -> Span:
+    """`after` is a place in `text`, and `prompt_end` is what the turn's generation prompt has from that place on."""
+
+    def end_of_turn(start: int) -> int:
+        if (found := stop.search(text, start)) is None:
+            raise UserError(_LOST)
+        return found.end()
+
+    *earlier_turns, header = stop.split(prompt_end)
+    for _ in earlier_turns:
+        after = end_of_turn(after)
+    start = after + len(os.path.commonprefix([header, text[after : after + len(header)]]))  # noqa: RUF071
+    return start, end_of_turn(start)

@@ -16,12 +16,33 @@ USE_ANOTHER = "Set data.chat_template to `plain`, or to a Jinja file of your own
 _TODAY = datetime(2024, 7, 26)
 
 
+# Tools, calls and reasoning are written in the tags that most open models use.
+_SOURCE = r"""START
+{%- if tools %}
+    {%- set role = 'tools' %}
+    {{- HEADER + tools | map('tojson') | join('\n') + END_OF_TURN }}
+{%- endif %}
+{%- for message in messages %}
+    {%- set role = message['role'] %}
+    {{- HEADER }}
+    {%- if message['reasoning_content'] %}
+        {{- '<think>\n' ~ message['reasoning_content'] ~ '\n</think>\n\n' }}
+    {%- endif %}
+    {{- message['content'] or '' }}
+    {%- for call in message['tool_calls'] or [] %}
+        {{- '\n' if message['content'] or not loop.first else '' }}
+        {{- '<tool_call>\n' + (call['function'] or call) | tojson + '\n</tool_call>' }}
+    {%- endfor %}
+    {{- END_OF_TURN }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {%- set role = 'assistant' %}
+    {{- HEADER }}
+{%- endif %}"""
+
+
 def _template(start: str, header: str, end_of_turn: str) -> str:
-    return (
-        f"{start}{{% for message in messages %}}{{% set role = message['role'] %}}"
-        f"{{{{ {header} + message['content'] + {end_of_turn} }}}}{{% endfor %}}"
-        f"{{% if add_generation_prompt %}}{{% set role = 'assistant' %}}{{{{ {header} }}}}{{% endif %}}"
-    )
+    return _SOURCE.replace("START", start).replace("HEADER", header).replace("END_OF_TURN", end_of_turn)
 
 
 # `plain` uses no special token but BOS and EOS, the only ones that a base model has been trained on.

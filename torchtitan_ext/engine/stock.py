@@ -1,7 +1,7 @@
 """FSDP2 and torch's optimizer as they come. It trains without offload, and is the oracle for the fast engine."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,9 +35,17 @@ class StockEngine:
 
         # Plain local tensors: the update is elementwise, and DTensor would only add dispatch.
         weights = [self._weights[parameter.shard.name] for parameter in self._trained]
-        fused = options.implementation == "fused"
+        rest = {parameter.shard.name: weight for parameter, weight in zip(self._trained, weights, strict=True)}
+        groups: list[dict[str, Any]] = [
+            {
+                "params": [rest.pop(name) for name in group.match if name in rest],
+                "weight_decay": options.of_group(group).weight_decay,
+            }
+            for group in options.groups
+        ]
+        self._options, fused = options, options.implementation == "fused"
         self._optimizer = torch.optim.Adam(
-            [{"params": weights}],
+            [{"params": list(rest.values())}, *groups],
             betas=(options.beta1, options.beta2),
             eps=options.eps,
             weight_decay=options.weight_decay,
@@ -83,10 +91,13 @@ class StockEngine:
         return torch.stack(counted).sum() if counted else torch.zeros((), dtype=torch.float64, device=self._device)
 
     def update(self, lr: float, gradient_scale: float) -> None:
-        (group,) = self._optimizer.param_groups
-        group["lr"] = lr
-        for weight, gradient in zip(group["params"], self._gradients(), strict=True):
-            weight.grad = gradient if gradient_scale == 1 else gradient.mul_(gradient_scale)
+        rates = [lr, *(self._options.group_lr(group, lr) for group in self._options.groups)]
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        for parameter, gradient in zip(self._trained, self._gradients(), strict=True):
+            self._weights[parameter.shard.name].grad = (
+                gradient if gradient_scale == 1 else gradient.mul_(gradient_scale)
+            )
         self._optimizer.step()
         self._updates_done += 1
         self.discard_gradients()

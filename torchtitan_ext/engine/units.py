@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan_ext.models.decoder import Decoder, embed
+from torchtitan_ext.nn.cross_entropy import label_log_probs
 from torchtitan_ext.nn.norm import normalize
 from torchtitan_ext.nn.projection import project
 
@@ -26,7 +27,8 @@ class MicroBatch:
     positions: Tensor | None
     host_positions: Tensor | None  # attention finds the packed examples here, without reading from the device
     rope: Tensor
-    loss_scale: Tensor  # one over the step's trained tokens
+    loss_scale: Tensor  # one over the number of terms in the step's loss
+    at_head: Callable[[LossUnit, Tensor, MicroBatch], Tensor] | None = None  # in place of the tokens' plain loss
 
 
 class Unit(nn.Module):
@@ -97,28 +99,82 @@ class LossUnit(Unit):
         self.cross_entropy = cross_entropy
         self.tensor_ranks = 1 if tensor_group is None else tensor_group.size()
         self.local_chunk_tokens = max(1, chunk_tokens // self.tensor_ranks)
+        self.tensor_group = tensor_group
         self.vocabulary_group = None if gather_logits else tensor_group
 
     def compute(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        tokens = hidden.detach().flatten(0, 1)
-        # (tensor ranks, local tokens): the output layer gathers each rank's chunk of its part of the sequences.
-        labels = batch.labels.unflatten(1, (self.tensor_ranks, -1)).transpose(0, 1).flatten(1)
-        loss = torch.zeros((), device=hidden.device)
+        return (
+            batch.at_head(self, hidden, batch) if batch.at_head else self.loss(hidden, batch.labels, batch.loss_scale)
+        )
+
+    def loss(self, hidden: Tensor, labels: Tensor, scale: Tensor) -> Tensor:
+        """`scale` times the sum over the tokens."""
+        return self._backward_in_chunks(hidden, labels, scale)
+
+    def with_gradient(self, loss: Tensor, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """Any `loss`, given its derivative with respect to each token's own."""
+        return self._backward_in_chunks(hidden, labels, weights.new_ones(()), weights, loss)
+
+    @torch.no_grad()
+    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Of the labels, and in their shape."""
+        tokens, own_labels = hidden.flatten(0, 1), self._by_rank(labels)
+        values = torch.empty(own_labels.shape, device=hidden.device)
+        for rows in self._chunks(tokens):
+            found = label_log_probs(self._logits(tokens[rows]), own_labels[:, rows].flatten(), self.vocabulary_group)
+            values[:, rows] = found.view(self.tensor_ranks, -1)
+        return values.unflatten(1, (len(labels), -1)).transpose(0, 1).flatten(1)
+
+    @torch.no_grad()
+    def logits_at(self, hidden: Tensor, places: Tensor) -> Tensor:
+        """(places, vocabulary) on the host. `places` count through the whole sequences, one after another."""
+        tokens = _joined(hidden, self.tensor_group).flatten(0, 1)[places]
+        # Under tensor parallel the output layer gathers these same rows from every rank.
+        chunks = (self._logits(tokens[rows])[: len(places[rows])] for rows in self._chunks(tokens))
+        return torch.cat([_joined(logits, self.vocabulary_group).cpu().float() for logits in chunks])
+
+    def _backward_in_chunks(
+        self, hidden: Tensor, labels: Tensor, scale: Tensor, weights: Tensor | None = None, loss: Tensor | None = None
+    ) -> Tensor:
+        tokens, labels = hidden.detach().flatten(0, 1), self._by_rank(labels)
+        weights = None if weights is None else self._by_rank(weights)
+        total = torch.zeros((), device=hidden.device)
         gradient = torch.empty_like(tokens) if torch.is_grad_enabled() else None
-        for start in range(0, len(tokens), self.local_chunk_tokens):
-            rows = slice(start, start + self.local_chunk_tokens)
-            chunk = tokens[rows].requires_grad_()
-            loss += self._run_chunk(chunk, labels[:, rows].flatten(), batch.loss_scale)
+        for rows in self._chunks(tokens):
+            chunk, own_weights = tokens[rows].requires_grad_(), None if weights is None else weights[:, rows].flatten()
+            total += self._run_chunk(chunk, labels[:, rows].flatten(), scale, own_weights)
             if gradient is not None:
                 gradient[rows] = chunk.grad  # type: ignore[assignment]
+        loss = total if loss is None else loss
         return loss if gradient is None else _KnownGradient.apply(hidden, loss, gradient.view_as(hidden))
 
-    def _run_chunk(self, chunk: Tensor, labels: Tensor, scale: Tensor) -> Tensor:
-        (logits,) = project(normalize(chunk, self.norm), self.head)
+    def _run_chunk(self, chunk: Tensor, labels: Tensor, scale: Tensor, weights: Tensor | None) -> Tensor:
+        logits = self._logits(chunk)
         loss, logits_gradient = self.cross_entropy(logits.detach(), labels, scale, self.vocabulary_group)
         if logits.requires_grad:
-            logits.backward(logits_gradient)
+            logits.backward(logits_gradient if weights is None else logits_gradient.mul_(weights.unsqueeze(1)))
         return loss
+
+    def _logits(self, chunk: Tensor) -> Tensor:
+        return project(normalize(chunk, self.norm), self.head)[0]
+
+    def _chunks(self, tokens: Tensor) -> Iterator[slice]:
+        return (
+            slice(start, start + self.local_chunk_tokens) for start in range(0, len(tokens), self.local_chunk_tokens)
+        )
+
+    def _by_rank(self, values: Tensor) -> Tensor:
+        """(tensor ranks, local tokens): the output layer gathers each rank's chunk of its part of the sequences."""
+        return values.unflatten(1, (self.tensor_ranks, -1)).transpose(0, 1).flatten(1)
+
+
+def _joined(part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """The ranks' parts, along the second dimension."""
+    if group is None:
+        return part
+    parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(group.size())]
+    dist.all_gather(parts, part.contiguous(), group)
+    return torch.cat(parts, dim=1)
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -119,6 +119,11 @@ def _export_adapter(checkpoint: SavedCheckpoint, spec: ModelSpec, output: Path, 
         write_safetensors(draft / PEFT_WEIGHTS_FILE, shapes, dtype, chunks_of)
         _write_tokenizer(checkpoint, draft)
         write_settings(draft / PEFT_CONFIG_FILE, config)
+    if spec.args.vocab_size > spec.args.base.vocab_size:
+        logger.info(
+            f"This adapter has new tokens. Load it with AutoPeftModelForCausalLM, or call resize_token_embeddings"
+            f"({spec.args.vocab_size}) on its base first."
+        )
     if config["base_model_name_or_path"] is None:
         logger.warning(
             "The base of this adapter is not a Hugging Face model. For one that loads by itself, add --merge."

@@ -33,6 +33,7 @@ def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, An
     optional = {
         "rank_pattern": {layer: each.rank for layer, each in adapters.items() if each.rank != usual.rank},
         "alpha_pattern": {layer: _alpha(each) for layer, each in adapters.items() if each.alpha != usual.alpha},
+        "trainable_token_indices": {peft_layer(spec, table): ids for table, ids in spec.trained_rows.items()},
         "modules_to_save": [peft_layer(spec, layer) for layer in _saved_whole(spec)],
     }
     return {

@@ -6,16 +6,21 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
 from torchtitan_ext.models.families import all_families, outside_families
-from torchtitan_ext.models.spec import Adapter, ModelSpec, ParameterSpec
+from torchtitan_ext.models.hf.names import HF_HEAD, hf_layer
+from torchtitan_ext.models.spec import EMBEDDING, EMBEDDING_WEIGHT, HEAD, Adapter, ModelSpec, ParameterSpec
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
+    from torchtitan_ext.models.hf.adapter import PeftAdapter
+
+_MODEL_SETTINGS = ("rank", "alpha", "targets", "modules_to_save", "trainable_token_indices")  # a resumed run keeps them
 
 
 class LoRA(Extension):
@@ -35,6 +40,17 @@ class LoRA(Extension):
     targets: list[str] = option(
         "lora.targets", ["all-linear"], "The layers of each block to adapt, by their names here or in Hugging Face."
     )
+    modules_to_save: list[str] = option(
+        "lora.modules_to_save", [], "Modules that are trained whole, such as `embed_tokens`, `lm_head` or `norm`."
+    )
+    trainable_token_indices: list[int] = option(
+        "lora.trainable_token_indices", [], "Tokens whose rows of the embedding and the head are trained. New ones are."
+    )
+    init_adapter: str | None = option(
+        "lora.init_adapter",
+        None,
+        "A PEFT adapter to start from, as a folder or hub id. It sets rank, alpha and targets.",
+    )
     quantize_base: Literal["none", "nf4"] = option(
         "lora.quantize_base",
         "none",
@@ -51,6 +67,9 @@ class LoRA(Extension):
                 ):
                     yield Notice(key, "has no effect without --lora.enable")
             return
+        for name in ("rank", "alpha", "targets") if self.init_adapter else ():
+            if f"lora.{name}" in config.given_keys:
+                yield Notice(f"lora.{name}", "has no effect: lora.init_adapter has its own")
         # A pretrained model's family is not known yet, so here a target need only be some family's.
         known = sample_linears(outside_families(config))
         if known and (problem := self._unmatched_targets(known)):
@@ -66,30 +85,90 @@ class LoRA(Extension):
         spec = replace(spec, settings={**spec.settings, "lora.enable": self.enable})
         if not self.enable:
             return spec
+        whole, compute_dtype = self._trained_whole(spec), config.training.mixed_precision_param
+        spec = spec.frozen(spec.parameters, compute_dtype).trained(whole)
+        settings: dict[str, Any] = {f"lora.{name}": getattr(self, name) for name in _MODEL_SETTINGS}
+        if self.init_adapter:
+            spec = self._first_adapter().describe(spec, self.dropout)
+            settings |= {"lora.alpha": sorted({adapter.alpha for adapter in spec.adapters.values()})}
+            settings |= dict.fromkeys(["lora.rank", "lora.targets"], "that of lora.init_adapter")
+        else:
+            spec = self._with_new_adapters(spec)
+        if self.quantize_base == "nf4":
+            frozen = [each.name for each in spec.parameters.values() if each.is_block_matrix and not each.is_trained]
+            spec = spec.frozen(frozen, "nf4")
+        return replace(
+            self._with_trained_rows(spec),
+            saves_base=False,
+            settings={**spec.settings, **settings},
+            storage_settings={**spec.storage_settings, "lora.quantize_base": self.quantize_base},
+        )
+
+    def _trained_whole(self, spec: ModelSpec) -> list[str]:
+        """As in PEFT, the end of a module's name will do."""
+        modules = {each.module: [each.module, str(hf_layer(spec, each.module))] for each in spec.parameters.values()}
+        modules[spec.head.module] += [HEAD, HF_HEAD]
+        whole = set()
+        for wanted in self.modules_to_save:
+            matches = {module for module, names in modules.items() if any(_is_in(name, wanted) for name in names)}
+            if not matches:
+                raise UserError(
+                    f"lora.modules_to_save: {wanted!r} matches no module. Use names such as embed_tokens, {HF_HEAD}, "
+                    f"norm or {hf_layer(spec, spec.blocks[0][-1].module)}."
+                )
+            whole |= matches
+        return [name for name, each in spec.parameters.items() if each.module in whole]
+
+    def _with_new_adapters(self, spec: ModelSpec) -> ModelSpec:
         linears = [each for each in spec.parameters.values() if each.is_block_matrix]
         if problem := self._unmatched_targets(linears):
             raise UserError(f"lora.targets: {problem}.")
-        spec = spec.frozen(spec.parameters, config.training.mixed_precision_param)
-        if self.quantize_base == "nf4":
-            spec = spec.frozen((each.name for each in linears), "nf4")
-        targeted = (each.module for each in linears if self.is_target(each))
-        return replace(
-            spec.with_adapters(targeted, Adapter(self.rank, self.alpha, self.dropout)),
-            saves_base=False,
-            settings={**spec.settings, "lora.rank": self.rank, "lora.alpha": self.alpha, "lora.targets": self.targets},
-            storage_settings={**spec.storage_settings, "lora.quantize_base": self.quantize_base},
-        )
+        if not (targeted := [each.module for each in linears if self.is_target(each) and not each.is_trained]):
+            raise UserError("lora.modules_to_save has every layer of lora.targets, so none is adapted. Change either.")
+        return spec.with_adapters(targeted, Adapter(self.rank, self.alpha, self.dropout))
+
+    def _with_trained_rows(self, spec: ModelSpec) -> ModelSpec:
+        ids, vocab_size = {*self.trainable_token_indices, *spec.args.new_token_ids}, spec.args.vocab_size
+        if outside := sorted(token for token in ids if token not in range(vocab_size)):
+            raise UserError(f"lora.trainable_token_indices has {outside[0]}. Use ids from 0 to {vocab_size - 1}.")
+        for table in (table.module for table in spec.tables if ids and not table.is_trained):
+            if table not in spec.trained_rows:
+                spec = spec.with_trained_rows(table, sorted(ids))
+            elif not ids <= set(spec.trained_rows[table]):
+                raise UserError(
+                    "lora.init_adapter trains rows of its own, and others cannot be added to them. Merge it into its "
+                    "base first, or leave out the further tokens."
+                )
+        return spec
+
+    def _first_adapter(self) -> PeftAdapter:
+        from torchtitan_ext.models.hf.adapter import PeftAdapter
+
+        try:
+            return PeftAdapter(str(self.init_adapter))
+        except UserError as error:
+            raise UserError(f"lora.init_adapter: {error}") from None
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
         from torchtitan_ext.models.adapter_weights import AdaptedWeights
-        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4
+        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
 
         spec = LoRA.describe(self, job.model.spec, job.config)  # not what a subclass adds to it
         policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
         policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
-        policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=job.config.job.seed))
+        policies.transforms["adapt"].append(partial(train_token_rows, spec=spec, device=job.device))
+        seed, rows = job.config.job.seed, spec.trained_rows
+        policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=seed, trained_rows=rows))
+        if self.init_adapter:
+            adapter = self._first_adapter()
+            adapter.describe(job.model.spec)
+            policies.warm_start = {name: partial(adapter.read, name) for name in adapter.tensors}
+            its_base, base = adapter.config.get("base_model_name_or_path"), job.config.model.pretrained
+            if its_base and PurePath(its_base).name.lower() != PurePath(base or "").name.lower():
+                job.notice("lora.init_adapter", f"was trained on {its_base}. Make sure that this is the same model")
+        policies.advice_on_untrained_tokens = partial(_advice_on_untrained_tokens, spec)
 
     def is_target(self, linear: ParameterSpec) -> bool:
         return not _spellings(linear).isdisjoint(self.targets)
@@ -103,6 +182,20 @@ class LoRA(Extension):
         )
         named = ", ".join(map(repr, unmatched))
         return f"{named} matches no layer of a block. Use all-linear, or some of {', '.join(choices)}"
+
+
+def _advice_on_untrained_tokens(spec: ModelSpec, ids: Sequence[int]) -> str | None:
+    if spec.parameters[EMBEDDING_WEIGHT].is_trained or set(ids) <= set(spec.trained_rows.get(EMBEDDING, ())):
+        return None
+    wanted = ",".join(map(str, sorted({*ids, *spec.trained_rows.get(EMBEDDING, ())})))
+    return (
+        f"Train their rows with --lora.trainable_token_indices {wanted}, or both tables whole with "
+        f"--lora.modules_to_save embed_tokens,{HF_HEAD}."
+    )
+
+
+def _is_in(module: str, wanted: str) -> bool:
+    return module.endswith(wanted) or f".{wanted}." in f".{module}"
 
 
 def sample_linears(outside: Iterable[str] = ()) -> list[ParameterSpec]:

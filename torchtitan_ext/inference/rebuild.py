@@ -15,7 +15,7 @@ from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
 from torchtitan_ext.inference.trained import TrainedModel
 from torchtitan_ext.models.adapter_weights import AdaptedWeights
-from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4
+from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.models.read_back import read_spec
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
@@ -29,6 +29,7 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
     policies, module = Policies(), meta_module(model.args)
     policies.transforms["quantize"].append(partial(store_in_nf4, spec=given, device=device))
     policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=given))
+    policies.transforms["adapt"].append(partial(train_token_rows, spec=given, device=device))
     with ExitStack() as stack:
         mesh: Any = None  # inside a run of several ranks, one rank cannot make a mesh by itself
         if not dist.is_initialized() or dist.get_world_size() == 1:
@@ -55,7 +56,7 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
         for name, parameter in module.named_parameters()
     }
     saved = {name for name in held if spec.saves_base or (name in spec.parameters and spec.is_saved(name))}
-    unmerged = replace(spec, parameters=held, adapters={})
+    unmerged = replace(spec, parameters=held, adapters={}, trained_rows={})
     return module, TrainedModel(unmerged, Overlay(base, saved, model.weights.read))
 
 

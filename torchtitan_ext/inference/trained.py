@@ -21,10 +21,11 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.outside import import_run
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import FAMILIES
+from torchtitan_ext.models.grown_weights import with_new_rows
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.hf.weights import HuggingFaceWeights
 from torchtitan_ext.models.random_weights import RandomWeights
-from torchtitan_ext.models.spec import ADAPTER_LEAVES, ModelSpec
+from torchtitan_ext.models.spec import ADAPTER_LEAVES, TOKEN_ROWS, ModelSpec
 from torchtitan_ext.models.weights import Overlay, WeightSource
 from torchtitan_ext.nn import nf4
 
@@ -76,13 +77,19 @@ class TrainedModel:
         if parameter.storage == "nf4":
             rows = Rows(columns, *nf4.quantize(stored))
         else:
-            rows = Rows(
-                columns, stored if parameter.storage == "float32" else stored.to(getattr(torch, parameter.storage))
-            )
+            held = stored if parameter.storage == "float32" else stored.to(getattr(torch, parameter.storage))
+            rows = Rows(columns, self._with_trained_rows(held, layer, chunk) if name.endswith(".weight") else held)
         if layer not in self.spec.adapters or name != f"{layer}.weight":
             return rows
         a, b = (self.adapters[f"{layer}.{leaf}"] for leaf in ADAPTER_LEAVES)
         return replace(rows, lora_a=a, scaled_lora_b=b[chunk.slices[0]] * self.spec.adapters[layer].scale)
+
+    def _with_trained_rows(self, values: Tensor, table: str, chunk: Box) -> Tensor:
+        if table not in self.spec.trained_rows:
+            return values
+        places = torch.tensor(self.spec.trained_rows[table]) - chunk.offsets[0]
+        is_here = (places >= 0) & (places < len(values))
+        return values.float().index_copy(0, places[is_here], self.adapters[f"{table}.{TOKEN_ROWS}"][is_here])
 
 
 def saved_architecture(checkpoint: SavedCheckpoint) -> ModelArgs:
@@ -115,7 +122,9 @@ def saved_tokenizer(checkpoint: SavedCheckpoint) -> Tokenizer:
 def was_tuned_on_chats(checkpoint: SavedCheckpoint) -> bool:
     # An extension's data set has a name of its own, but only chats are packed.
     manifest = checkpoint.manifest
-    return manifest.config.get("training.dataset") == "sft" or "data.packing" in manifest.data_identity
+    return manifest.config.get("training.dataset") == "sft" or any(
+        key.startswith("data.packing") for key in manifest.data_identity
+    )
 
 
 def is_qlora(checkpoint: SavedCheckpoint) -> bool:
@@ -147,14 +156,14 @@ def reopen(origin: dict[str, Any], args: ModelArgs, moved_to: str | None = None)
         match origin.get("kind"):
             case "huggingface":
                 files = ModelFiles(moved_to) if moved_to else ModelFiles(origin["location"], origin["revision"])
-                source = HuggingFaceWeights(files, args)
+                source = with_new_rows(HuggingFaceWeights(files, args.base), args)
             case "checkpoint":
                 path = Path(moved_to or origin["path"]).expanduser()
                 if not path.is_dir():
                     raise UserError(f"The folder {path} does not exist.")
                 source = open_checkpoint(path, args.n_kv_heads)
             case "random" if not moved_to:
-                source = RandomWeights(args, origin["seed"])
+                source = with_new_rows(RandomWeights(args.base, origin["seed"]), args)
             case "random":
                 raise UserError("It is random, and made again from its seed. Leave out --base-path.")
             case _:

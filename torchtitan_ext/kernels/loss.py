@@ -22,13 +22,28 @@ def cross_entropy_in_place(
     logits: Tensor, labels: Tensor, scale: Tensor, vocabulary_group: dist.ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
     logits = logits.contiguous()
-    first_id = 0 if vocabulary_group is None else logits.shape[1] * dist.get_rank(vocabulary_group)
-    log_normalizer, label_logit = _logit_statistics(logits, labels, first_id)
-    if vocabulary_group is not None:
-        largest = log_normalizer.clone()
-        dist.all_reduce(largest, dist.ReduceOp.MAX, vocabulary_group)
-        sums = torch.stack([(log_normalizer - largest).exp(), label_logit])
-        dist.all_reduce(sums, group=vocabulary_group)
-        log_normalizer, label_logit = largest + sums[0].log(), sums[1]
+    first_id = first_local_id(logits, vocabulary_group)
+    log_normalizer, label_logit = over_vocabulary(*_logit_statistics(logits, labels, first_id), vocabulary_group)
     _logits_to_gradient(logits, labels, first_id, log_normalizer, scale)
     return ((log_normalizer - label_logit) * (labels >= 0)).sum() * scale, logits
+
+
+def logit_statistics(logits: Tensor, labels: Tensor, first_id: int) -> tuple[Tensor, Tensor]:
+    return _logit_statistics(logits.contiguous(), labels, first_id)
+
+
+def first_local_id(logits: Tensor, vocabulary_group: dist.ProcessGroup | None) -> int:
+    return 0 if vocabulary_group is None else logits.shape[1] * dist.get_rank(vocabulary_group)
+
+
+def over_vocabulary(
+    log_normalizer: Tensor, label_logit: Tensor, vocabulary_group: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """The statistics of the whole vocabulary, from those of this rank's part."""
+    if vocabulary_group is None:
+        return log_normalizer, label_logit
+    largest = log_normalizer.clone()
+    dist.all_reduce(largest, dist.ReduceOp.MAX, vocabulary_group)
+    sums = torch.stack([(log_normalizer - largest).exp(), label_logit])
+    dist.all_reduce(sums, group=vocabulary_group)
+    return largest + sums[0].log(), sums[1]

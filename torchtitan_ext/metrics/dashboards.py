@@ -44,6 +44,8 @@ def scalars(report: StepReport, rates: Rates, device_capacity_bytes: int | None)
         "memory/num_alloc_retries": report.alloc_retries,
         "memory/num_ooms": report.ooms,
         "memory/host_peak(GiB)": report.host_peak_bytes / GIB,
+        **{f"loss_metrics/{name}": value for name, value in report.figures_of(held_out=False).items()},
+        **{f"validation_metrics/{name}": value for name, value in report.figures_of(held_out=True).items()},
     }
     return {tag: value for tag, value in values.items() if value is not None}
 

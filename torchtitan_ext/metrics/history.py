@@ -22,7 +22,7 @@ class History:
         path.touch()
 
     def write(self, report: StepReport, rates: Rates) -> None:
-        row = {name: value for name, value in (asdict(report) | asdict(rates)).items() if value is not None}
+        row = {name: value for name, value in (report.flat() | asdict(rates)).items() if value is not None}
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
         append_whole(self.path, f"{line}\n".encode())
 

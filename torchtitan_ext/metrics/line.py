@@ -1,5 +1,7 @@
 """The log line. Its fields come in torchtitan's order and format, so that scripts which read those still work."""
 
+from collections.abc import Mapping
+
 from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.metrics.report import Rates, StepReport, percent
 
@@ -18,12 +20,17 @@ def step_line(report: StepReport, rates: Rates, device_capacity_bytes: int | Non
         "mfu": None if rates.mfu_percent is None else f"{rates.mfu_percent:.2f}%",
         "host": f"{report.host_peak_bytes / GIB:.2f}GiB",
         "left": _duration(rates.seconds_left),
+        **_figures(report.figures_of(held_out=False)),
     }
     return _join(fields, color)
 
 
-def validation_line(step: int, loss: float, color: bool) -> str:
-    return "validate " + _join({"step": f"{step:2}", "loss": f"{loss:7.4f}"}, color)
+def validation_line(step: int, loss: float, color: bool, figures: Mapping[str, float] | None = None) -> str:
+    return "validate " + _join({"step": f"{step:2}", "loss": f"{loss:7.4f}", **_figures(figures or {})}, color)
+
+
+def _figures(figures: Mapping[str, float]) -> dict[str, str]:
+    return {name: f"{value:.4f}" for name, value in figures.items()}
 
 
 def _join(fields: dict[str, str | None], color: bool) -> str:

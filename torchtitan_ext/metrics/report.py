@@ -1,6 +1,7 @@
 """What is measured at a logged step, and what follows from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,15 @@ class StepReport:
     ooms: int = 0
     host_peak_bytes: int = 0  # of all ranks on this machine
     val_loss: float | None = None
+    # The objective's own, such as `accuracy`. Held-out ones begin with `val_`, and a mix's parts end in `/NAME`.
+    figures: Mapping[str, float] = field(default_factory=dict)
+
+    def flat(self) -> dict[str, float]:
+        values = {name: value for name, value in vars(self).items() if name != "figures" and value is not None}
+        return values | dict(self.figures)
+
+    def figures_of(self, held_out: bool) -> dict[str, float]:
+        return {name.removeprefix("val_"): x for name, x in self.figures.items() if name.startswith("val_") == held_out}
 
 
 @dataclass(frozen=True, kw_only=True)

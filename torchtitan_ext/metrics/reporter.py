@@ -87,7 +87,8 @@ class Reporter:
                 dashboard.write(report.step, scalars(report, rates, self._capacity_bytes))
         logger.info(step_line(report, rates, self._capacity_bytes, self._color), extra={"has_colors": True})
         if report.val_loss is not None:
-            logger.info(validation_line(report.step, report.val_loss, self._color), extra={"has_colors": True})
+            line = validation_line(report.step, report.val_loss, self._color, report.figures_of(held_out=True))
+            logger.info(line, extra={"has_colors": True})
 
     def _rates(self, report: StepReport) -> Rates:
         steps = report.step - self._last_step

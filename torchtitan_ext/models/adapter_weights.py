@@ -1,5 +1,6 @@
 """Starting values for the parameters that LoRA and QLoRA add to a model."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +18,10 @@ from torchtitan_ext.nn import nf4
 class AdaptedWeights:
     """A `WeightSource` over another. Like the model's own, these values do not depend on how it is split."""
 
-    def __init__(self, base: WeightSource, args: ModelArgs, seed: int) -> None:
+    def __init__(
+        self, base: WeightSource, args: ModelArgs, seed: int, trained_rows: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
+        self._trained_rows = trained_rows or {}
         self._base, self._shapes, self._seed = base, args.weight_shapes, seed
         self._scales_of = ""  # the weight that was quantised last
         self._scales: dict[int, Tensor] = {}  # of its chunks, by their first rows
@@ -37,6 +41,9 @@ class AdaptedWeights:
                 return self._uniform(name, box)
             case "lora_b":
                 return torch.zeros(box.sizes)
+            case "token_rows":
+                ids, row = self._trained_rows[layer][box.slices[0]], Box((0, box.offsets[1]), (1, box.sizes[1]))
+                return torch.cat([self._base.read(f"{layer}.weight", row.narrow(0, token, 1)) for token in ids])
             case "weight_codes" | "weight_scales":
                 return self._quantized(f"{layer}.weight", box, kind)
             case _:

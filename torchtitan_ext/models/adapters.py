@@ -1,11 +1,14 @@
 """Makes a plain meta model what a spec describes: its frozen weights, their storage, and its adapters."""
 
 import torch
+from torch import nn
 
 from torchtitan_ext.models.decoder import Decoder
-from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.models.spec import EMBEDDING, HEAD, TOKEN_ROWS, ModelSpec
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
+from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.nf4 import level_pairs
+from torchtitan_ext.nn.token_rows import EmbeddingRows, OutputRows
 
 
 def store_in_nf4(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
@@ -17,14 +20,25 @@ def store_in_nf4(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
 
 
 def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
-    """If the spec trains none of the base model, a parameter that it does not list is frozen too."""
-    trains_base = any(each.is_trained and not each.is_added for each in spec.parameters.values())
+    """If checkpoints leave out the base model, a parameter that the spec does not list is frozen too."""
     for name, parameter in model.named_parameters():
         described = spec.parameters.get(name)
         if described is None:
-            parameter.requires_grad_(parameter.requires_grad and trains_base)
+            parameter.requires_grad_(parameter.requires_grad and spec.saves_base)
         elif not described.is_trained:
             parameter.requires_grad_(False)
             parameter.data = parameter.to(getattr(torch, described.storage))
     for layer, adapter in spec.adapters.items():
         add_adapter(model.get_submodule(layer), adapter.rank, adapter.alpha, adapter.dropout)  # type: ignore[arg-type]
+
+
+def train_token_rows(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
+    for table, ids in spec.trained_rows.items():
+        rows, token_ids = nn.Parameter(torch.empty(len(ids), spec.args.dim, device="meta")), torch.tensor(ids)
+        if table == EMBEDDING:
+            row_of_token = torch.full((spec.args.vocab_size,), -1).index_copy_(0, token_ids, torch.arange(len(ids)))
+            mix_in(model.embedding, EmbeddingRows, row_of_token=row_of_token.to(device))
+            model.embedding.register_parameter(TOKEN_ROWS, rows)
+        if table == HEAD or spec.args.tie_embeddings:
+            mix_in(model.head, OutputRows, token_ids=token_ids.to(device))
+            model.head.register_parameter(TOKEN_ROWS, rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
@@ -75,6 +75,8 @@ class ModelArgs:
     scales_embeddings: bool = False  # by the root of dim
     padding_id: int | None = None  # looking this token up gives its row no gradient
     hf_body: str = "model"  # the module of the pretrained model that holds the blocks
+    new_token_ids: tuple[int, ...] = ()  # of the tokens that the run has added, and of any other rows that it has
+    base_vocab_size: int | None = None  # before that
 
     @staticmethod
     def from_json(recorded: Mapping[str, Any]) -> ModelArgs:
@@ -86,6 +88,19 @@ class ModelArgs:
 
     def with_rope_scaling(self, factor: float) -> ModelArgs:
         return replace(self, rope_scaling=family_named(self.family).rope_scaling(self, factor) if factor > 1 else None)
+
+    def with_new_tokens(self, ids: Sequence[int]) -> ModelArgs:
+        """The tables grow unless they have spare rows. `ids` ascend."""
+        if not ids:
+            return self
+        new_ids = tuple(sorted({*ids, *range(self.vocab_size, ids[-1])}))
+        size = max(self.vocab_size, ids[-1] + 1)
+        return replace(self, vocab_size=size, new_token_ids=new_ids, base_vocab_size=self.vocab_size)
+
+    @property
+    def base(self) -> ModelArgs:
+        """Without the new tokens."""
+        return replace(self, vocab_size=self.base_vocab_size or self.vocab_size, new_token_ids=(), base_vocab_size=None)
 
     @property
     def attention_scale(self) -> float | None:

@@ -111,16 +111,17 @@ def _fetch_tokenizer(files: ModelFiles) -> Path:
 
 def starting_weights(model: ModelOptions, checkpoint: CheckpointOptions, args: ModelArgs, seed: int) -> WeightSource:
     """The pretrained weights, downloaded if need be, or else random ones."""
+    from torchtitan_ext.models.grown_weights import with_new_rows
     from torchtitan_ext.models.hf.weights import HuggingFaceWeights
     from torchtitan_ext.models.random_weights import RandomWeights
 
     if files := model_files(model, checkpoint):
-        return HuggingFaceWeights(files, args)
+        return with_new_rows(HuggingFaceWeights(files, args.base), args)
     remark = ""
     if model.hf_assets_path and _may_have_weights(model.hf_assets_path):
         remark = f"; NOT those of {model.hf_assets_path}, which gives only the tokenizer (to load them, set "
         remark += "model.pretrained)"
-    return RandomWeights(args, seed, remark)
+    return with_new_rows(RandomWeights(args.base, seed, remark), args)
 
 
 def _may_have_weights(location: str) -> bool:

@@ -7,7 +7,7 @@ all read the result.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,6 +20,7 @@ EMBEDDING, BLOCKS, FINAL_NORM, HEAD = "tok_embeddings", "layers", "norm", "outpu
 EMBEDDING_WEIGHT, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 
 ADAPTER_LEAVES = ("lora_a", "lora_b")
+TOKEN_ROWS = "token_rows"  # the leaf of a frozen table's rows that are trained, and take the place of its own
 
 Role = Literal["embedding", "attention", "mlp", "norm", "head", "adapter", "other"]
 Storage = Literal["float32", "bfloat16", "float16", "nf4"]
@@ -93,9 +94,7 @@ class ModelSpec:
     args: ModelArgs
     parameters: Mapping[str, ParameterSpec]  # by name. A tied head has none of its own
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by the name of the linear layer
-    saves_base: bool = (
-        True  # if false, a checkpoint leaves out the base model's frozen weights, and says where they are
-    )
+    saves_base: bool = True  # if false, a checkpoint leaves out the base's frozen weights, and says where they are
 
     # The settings that a resumed run must keep, by key. A new run that starts from this one may change the second kind.
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -105,6 +104,8 @@ class ModelSpec:
     # What such a module computes is known only to the extension. `before_rewrites` is the model that it was given.
     rewrites: Mapping[str, str] = field(default_factory=dict)
     before_rewrites: ModelSpec | None = None
+
+    trained_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)  # token ids, by the embedding or the head
 
     def with_parameters(self, parameters: Iterable[ParameterSpec]) -> ModelSpec:
         """With these added, or in place of those of the same names."""
@@ -123,6 +124,18 @@ class ModelSpec:
                 ParameterSpec(b, (weight.shape[0], adapter.rank), "adapter", None, weight.rope_head_dim, is_added=True),
             ]
         return replace(self.with_parameters(matrices), adapters={**self.adapters, **adapters})
+
+    def trained(self, names: Iterable[str]) -> ModelSpec:
+        return self.with_parameters(replace(self.parameters[n], is_trained=True, storage="float32") for n in names)
+
+    def with_trained_rows(self, table: str, ids: Sequence[int]) -> ModelSpec:
+        rows = ParameterSpec(f"{table}.{TOKEN_ROWS}", (len(ids), self.args.dim), "adapter", is_added=True)
+        return replace(self.with_parameters([rows]), trained_rows={**self.trained_rows, table: list(ids)})
+
+    @property
+    def tables(self) -> list[ParameterSpec]:
+        """The embedding, and the head unless it is tied."""
+        return [self.parameters[name] for name in (EMBEDDING_WEIGHT, HEAD_WEIGHT) if name in self.parameters]
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -165,6 +178,7 @@ class ModelSpec:
             "settings": dict(self.settings),
             "storage_settings": dict(self.storage_settings),
             "rewrites": dict(self.rewrites),
+            "trained_rows": dict(self.trained_rows),
             "before_rewrites": self.before_rewrites and self.before_rewrites.as_json(),
         }
 

@@ -48,5 +48,9 @@ class Overlay:
     def origin(self) -> dict[str, Any]:
         return self._base.origin
 
+    @property
+    def file_stamps(self) -> Any:
+        return getattr(self._base, "file_stamps", None)
+
     def read(self, name: str, box: Box) -> Tensor:
         return self._read(name, box) if name in self._names else self._base.read(name, box)

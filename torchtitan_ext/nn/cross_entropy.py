@@ -45,3 +45,17 @@ def cross_entropy_and_gradient(
     loss = ((normalizer.log() - label_logit) * weight).sum()
     gradient = work.mul_(weight / normalizer).scatter_add_(1, column, -weight * is_mine)
     return loss, gradient.to(logits.dtype)
+
+
+def label_log_probs(logits: Tensor, labels: Tensor, vocabulary_group: dist.ProcessGroup | None) -> Tensor:
+    """In fp32, and 0 where the label is negative."""
+    first_id, width = fused.first_local_id(logits, vocabulary_group), logits.shape[1]
+    if uses_twin("loss", logits.device):
+        statistics = fused.logit_statistics(logits, labels, first_id)
+    else:
+        column, largest = labels.unsqueeze(1) - first_id, logits.amax(1, keepdim=True).float()
+        label_logit = logits.gather(1, column.clamp(0, width - 1)).float() * ((column >= 0) & (column < width))
+        log_normalizer = logits.to(torch.float32, copy=True).sub_(largest).exp_().sum(1).log() + largest.flatten()
+        statistics = log_normalizer, label_logit.flatten()
+    log_normalizer, label_logit = fused.over_vocabulary(*statistics, vocabulary_group)
+    return torch.where(labels >= 0, label_logit - log_normalizer, 0)

@@ -1,5 +1,7 @@
 """RMSNorm, and the residual stream that feeds it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,7 +32,7 @@ class SequenceParallel(nn.Module):
         return _reference(x, self)
 
 
-_PLAIN_TYPES: tuple[type[nn.Module], ...] = (nn.RMSNorm, ZeroCenteredRMSNorm)
+_PLAIN_TYPES: tuple[Any, ...] = (nn.RMSNorm, ZeroCenteredRMSNorm)
 _FUSED_TYPES: tuple[type, ...] = (*_PLAIN_TYPES, *(mixed(SequenceParallel, plain) for plain in _PLAIN_TYPES))
 
 

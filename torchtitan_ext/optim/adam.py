@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,6 +32,22 @@ class AdamStep:
     number: int  # from 1
     lr: float
     gradient_scale: float = 1.0
+    # The parameters that take another step, or none, by name. The gradient's scale is the same for all.
+    exceptions: Mapping[str, AdamStep | None] = field(default_factory=dict)
+
+    @classmethod
+    def with_groups(cls, options: OptimizerOptions, number: int, lr: float, gradient_scale: float = 1.0) -> AdamStep:
+        """The groups must be spelled out."""
+        steps = [(group, cls(options.of_group(group), number, options.group_lr(group, lr))) for group in options.groups]
+        return cls(options, number, lr, gradient_scale, {name: step for group, step in steps for name in group.match})
+
+    def of(self, name: str) -> AdamStep | None:
+        own = self.exceptions.get(name, self)
+        return own if own is self or own is None else replace(own, gradient_scale=self.gradient_scale)
+
+    @property
+    def highest_lr(self) -> float:
+        return max([self.lr, *(step.lr for step in self.exceptions.values() if step)])
 
     @property
     def coefficients(self) -> Coefficients:
@@ -65,11 +82,17 @@ class EarlyPass:
     true: AdamStep | None
     following: AdamStep | None
 
+    @property
+    def steps(self) -> tuple[AdamStep | None, ...]:
+        return self.guessed, self.true, self.following
+
+    def of(self, name: str) -> EarlyPass:
+        is_usual = not any(step and name in step.exceptions for step in self.steps)
+        return self if is_usual else EarlyPass(*(step and step.of(name) for step in self.steps))
+
     @cached_property
     def coefficients(self) -> tuple[Coefficients, Coefficients, Coefficients]:
-        guessed, true, following = (
-            s.coefficients if s else _NO_STEP for s in (self.guessed, self.true, self.following)
-        )
+        guessed, true, following = (step.coefficients if step else _NO_STEP for step in self.steps)
         if self.true is None:  # the guess has decayed the weight too
             following = following._replace(shrink=following.shrink / guessed.shrink)
         return guessed, true, following

@@ -9,13 +9,24 @@ from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import all_families, outside_families
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles
-from torchtitan_ext.models.source import architecture
+from torchtitan_ext.models.source import architecture, tokenizer_location
 
 
 def model_to_plan(config: Config) -> ModelArgs:
     """Only a hub model that is neither cached nor well known has its config.json fetched."""
     if (earlier := Earlier.find(config)) and earlier.architecture:
         return earlier.architecture
+    model = config.model
+    if not (model.new_tokens or model.new_special_tokens):
+        return _base_to_plan(config)
+    from torchtitan_ext.data.new_tokens import with_new_tokens
+    from torchtitan_ext.data.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(tokenizer_location(model, config.checkpoint))  # the tables may have spare rows
+    return _base_to_plan(config).with_new_tokens(with_new_tokens(tokenizer, model, warns=False)[1])
+
+
+def _base_to_plan(config: Config) -> ModelArgs:
     location, outside = config.model.weights_location(config.checkpoint), outside_families(config)
     if location and not Path(location).expanduser().exists() and (published := _published(location, outside)):
         from huggingface_hub import try_to_load_from_cache

@@ -187,7 +187,7 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
             yield "This device has no float8, so the run is planned, as it would train, without it."
         elif machine.gpu.name is None:
             yield "The GPU is taken to have float8."
-    if config.data.dataset == "sft" and config.data.packing:
+    if config.data.packs_examples:
         yield "Packed examples are planned at their longest: a whole sequence."
     if machine.gpu and strategy.offloads and not strategy.offloads_fast and strategy.pins_memory:
         yield "CUDA rounds each of the stock engine's pinned tensors up to a power of two, which is not counted."

@@ -114,7 +114,8 @@ def _flops(work: Workload, machine: Machine) -> float:
     again = sum(recomputed.get(keep, 0) * blocks for keep, blocks in work.blocks_keeping.items()) / model.n_layers
     again += mlp if (strategy.tile_tokens or tokens) < tokens else 0
     passes = 2 + inventory.trained_matrix_numel / max(1, inventory.matrix_numel)  # a frozen weight needs no gradient
-    output = (2 + inventory.spec.head.is_trained) * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
+    head_passes = 2 + inventory.spec.head.is_trained + work.config.data.has_pairs  # a pair is judged before backward
+    output = head_passes * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
     per_token = model.n_layers * (passes * linear + 3.5 * attention + again) + output
     slowdown = _BETWEEN_MATMULS_FUSED if twins >= {"swiglu", "rope", "norm", "loss"} else _BETWEEN_MATMULS
     slowdown *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu and machine.gpu.has_bf16 else 1

@@ -22,6 +22,7 @@ from torchtitan_ext.models.rope import rope_angles
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import Overlay, WeightSource, read_ahead
 from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
+from torchtitan_ext.optim.groups import with_groups_spelled_out
 from torchtitan_ext.optim.state import chunk_numel
 from torchtitan_ext.parallel.fsdp import Placement, ShardedUnit, shard_stage
 from torchtitan_ext.parallel.geometry import Geometry
@@ -47,6 +48,11 @@ class Built:
         with self.engine.loading(source) if isinstance(self.engine, KeepsBase) else nullcontext(()) as there:
             shards = (shard for shard in self.engine.shards if shard.box.numel and shard.name not in there)
             self._fill([shard for shard in shards if not (frozen_only and shard.trainable)], source)
+
+    def load_warm_start(self) -> None:
+        for shard in self.engine.shards:
+            for chunk in shard.box.row_chunks() if shard.name in self.policies.warm_start else ():
+                self.engine.write(shard, "weight", chunk, self.policies.warm_start[shard.name](chunk))
 
     def _fill(self, shards: list[Shard], source: WeightSource) -> None:
         added = {name for name, each in self.spec.parameters.items() if each.is_added}
@@ -89,8 +95,10 @@ def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator
         for unit in units:
             unit.sum_gradients_in_fp32()
 
-    with closing((policies.engine.value or StockEngine)(units, config.optimizer, world)) as engine:
+    optimizer = with_groups_spelled_out(config.optimizer, rewritten.spec)
+    with closing((policies.engine.value or StockEngine)(units, optimizer, world)) as engine:
         executor = _make_executor(stages, job, geometry, world, policies)
+        executor.objective = policies.objective.value or executor.objective
         yield Built(model, units, engine, executor, policies, rewritten.spec)
 
 

@@ -1,14 +1,18 @@
 """Running one step's sequences through the model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_ext.data.batch import Batch
-from torchtitan_ext.engine.units import Direct, MicroBatch, Route, Stage
+from torchtitan_ext.engine.units import Direct, LossUnit, MicroBatch, Route, Stage
+from torchtitan_ext.extension import Objective
 from torchtitan_ext.machine.device import upload
+
+AtHead = Callable[[slice, LossUnit, Tensor, MicroBatch], Tensor]  # `MicroBatch.at_head`, for these rows of a batch
 
 
 class Executor:
@@ -28,21 +32,48 @@ class Executor:
         self._micro_batch_size = micro_batch_size
         self._together = micro_batches_together
         self._route = route
+        self.objective = Objective()
+        self.figure_sums: Tensor | None = None  # the objective's, scaled as the last call's loss is
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """This rank's share of the step's mean loss. The gradients are left with the engine."""
-        loss = torch.zeros((), device=self._device)
-        for group in self._split(batch, self._together, loss_scale=1 / max(1, batch.trained_tokens)):
+        loss, scale = torch.zeros((), device=self._device), 1 / max(1, self.objective.terms(batch)[1])
+        for group in self._split(batch, self._together, scale, self._judging(batch)):
             loss += self._train(group)
         return loss
 
-    @torch.no_grad()
     def summed_loss(self, batch: Batch) -> Tensor:
-        """This rank's share of the loss summed over the trained tokens, without dropout."""
+        """This rank's share of the loss summed over its terms, without dropout."""
+        return self._forward_only(batch, self._judging(batch))
+
+    def log_probs(self, batch: Batch) -> Tensor | None:
+        """Of the labels, on the host. None on the ranks of a pipeline that do not have the head."""
+        return self._collect(batch, lambda _, unit, hidden, micro: unit.log_probs(hidden, micro.labels).cpu())
+
+    def logits(self, tokens: Tensor, is_wanted: Tensor) -> Tensor | None:
+        """(wanted places, vocabulary) on the host, or None as for `log_probs`. Each row must have a wanted place."""
+
+        def of_rows(rows: slice, unit: LossUnit, hidden: Tensor, _: MicroBatch) -> Tensor:
+            return unit.logits_at(hidden, upload(is_wanted[rows].flatten().nonzero().flatten(), self._device))
+
+        return self._collect(Batch(tokens, tokens, None, 0), of_rows)
+
+    def _collect(self, batch: Batch, read: AtHead) -> Tensor | None:
+        parts = []
+
+        def at_head(rows: slice, unit: LossUnit, hidden: Tensor, micro: MicroBatch) -> Tensor:
+            parts.append(read(rows, unit, hidden, micro))
+            return micro.loss_scale
+
+        self._forward_only(batch, at_head)
+        return torch.cat(parts) if parts else None
+
+    @torch.no_grad()
+    def _forward_only(self, batch: Batch, at_head: AtHead | None) -> Tensor:
         loss = torch.zeros((), device=self._device)
         for stage in self.stages:
             stage.eval()
-        for group in self._split(batch, 1, loss_scale=1.0):
+        for group in self._split(batch, 1, 1.0, at_head):
             loss += self._evaluate(*group)
         for stage in self.stages:
             stage.train()
@@ -50,6 +81,25 @@ class Executor:
                 if isinstance(module, FSDPModule):
                     module.reshard()  # what waits gathered for a backward would be stale after the next update
         return loss
+
+    def _judging(self, batch: Batch) -> AtHead | None:
+        """Two passes over the head: one for the tokens' log-probabilities, and one with the weights that those give."""
+        if (judge := self.objective.judge) is None:
+            return None
+        annotations = self.objective.annotate(batch)
+        figure_sums = self.figure_sums = torch.zeros(len(self.objective.figures), device=self._device)
+
+        def at_head(rows: slice, unit: LossUnit, hidden: Tensor, micro: MicroBatch) -> Tensor:
+            log_probs = unit.log_probs(hidden, micro.labels).requires_grad_(torch.is_grad_enabled())
+            own = {name: upload(values[rows], self._device) for name, values in annotations.items()}
+            sums = torch.stack([value.float() for value in judge(log_probs, own)]) * micro.loss_scale
+            figure_sums.add_(sums.detach()[1:])
+            if not torch.is_grad_enabled():
+                return sums[0]
+            (slopes,) = torch.autograd.grad(sums[0], log_probs)
+            return unit.with_gradient(sums.detach()[0], hidden, micro.labels, -slopes)
+
+        return at_head
 
     def _train(self, group: Sequence[MicroBatch]) -> Tensor:
         loss = self.stages[0](None, self._route(group))
@@ -59,17 +109,20 @@ class Executor:
     def _evaluate(self, batch: MicroBatch) -> Tensor:
         return self.stages[0](None, Direct([batch]))
 
-    def _split(self, batch: Batch, together: int, loss_scale: float) -> Iterator[list[MicroBatch]]:
+    def _split(
+        self, batch: Batch, together: int, loss_scale: float, at_head: AtHead | None
+    ) -> Iterator[list[MicroBatch]]:
         sequences, tokens = batch.inputs.shape
         scale, rope = torch.full((), loss_scale, device=self._device), self.rope[:tokens]
 
         def micro_batch(start: int) -> MicroBatch:
             rows = slice(start, start + self._micro_batch_size)
             inputs, labels = upload(batch.inputs[rows], self._device), upload(batch.labels[rows], self._device)
+            own_at_head = at_head and partial(at_head, rows)
             if batch.positions is None:
-                return MicroBatch(inputs, labels, None, None, rope, scale)
+                return MicroBatch(inputs, labels, None, None, rope, scale, own_at_head)
             positions = batch.positions[rows].clone()
-            return MicroBatch(inputs, labels, upload(positions, self._device), positions, rope, scale)
+            return MicroBatch(inputs, labels, upload(positions, self._device), positions, rope, scale, own_at_head)
 
         starts = range(0, sequences, self._micro_batch_size)
         for first in range(0, len(starts), together):

@@ -97,6 +97,16 @@ def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
                 f"The extension {type(extension).__name__} sets the route of the micro-batches, which under a pipeline "
                 "is the schedule's to set. Remove it, or use --parallelism.pipeline_parallel_degree 1."
             )
+    if policies.objective.owner and policies.cross_entropy_wrappers:
+        raise UserError(
+            f"An extension wraps the tokens' cross-entropy, but the loss is "
+            f"{type(policies.objective.owner).__name__}'s, which has no such term. Remove that extension from job.extensions."
+        )
+    if job.config.optimizer.groups and policies.engine.owner and is_outside(policies.engine.owner):
+        raise UserError(
+            f"optimizer.groups is set, but the optimizer is the extension {type(policies.engine.owner).__name__}'s, "
+            "which may not know of groups. Remove one of the two."
+        )
     return policies, outside_owners
 
 

@@ -53,6 +53,7 @@ class Run:
     checkpointer: Checkpointer
     built: Built
     start: Progress
+    tokenizer: Tokenizer | None = None
 
 
 @contextmanager
@@ -106,20 +107,44 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         if config.model.print_after_conversion:
             logger.info(built.model)
         checkpointer.check_space(built.engine)
-        weights = checkpointer.initial_weights() or weights
-        if weights and (not checkpointer.resumes or not rewritten.spec.saves_base):
-            logger.info(f"Weights: {weights.description}")
-            built.load(weights, frozen_only=checkpointer.resumes)
-            _warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, args)
+        start = _load(built, checkpointer, checkpointer.initial_weights() or weights, feed, held_out, tokenizer)
         del weights
-        start = checkpointer.load(built.engine)
-        if start.data_state is not None:
-            feed.load_state_dict(start.data_state)
         host.return_large_blocks_when_freed()  # not before: loading is quicker when it reuses them
 
         batch = f"{geometry.global_batch_size} x {config.training.seq_len} tokens"
         logger.info(f"Steps: {total_steps:,} of {batch}, in {geometry.micro_batches} micro-batch(es) on each rank")
-        yield Run(config, world, args, geometry, feed, held_out, total_steps, checkpointer, built, start)
+        yield Run(config, world, args, geometry, feed, held_out, total_steps, checkpointer, built, start, tokenizer)
+
+
+def _load(
+    built: Built,
+    checkpointer: Checkpointer,
+    weights: WeightSource | None,
+    feed: Feed,
+    held_out: Iterable[Batch] | None,
+    tokenizer: Tokenizer,
+) -> Progress:
+    """The starting weights and the checkpoint. On the way, the objective sees the model that training began from."""
+    objective, is_on_a_base = built.executor.objective, not built.spec.saves_base
+    if (objective_state := checkpointer.objective_state()) is not None:
+        objective.load_state(objective_state)
+    all_data = (batch for batches in (feed.one_pass, lambda: held_out or ()) for batch in batches())
+
+    if weights and (is_on_a_base or not checkpointer.resumes):
+        logger.info(f"Weights: {weights.description}")
+        built.load(weights, frozen_only=checkpointer.resumes and built.policies.objective.value is None)
+        _warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, built)
+    if is_on_a_base:
+        objective.prepare(all_data, built.executor.log_probs)
+    if not checkpointer.resumes:
+        built.load_warm_start()
+    start = checkpointer.load(built.engine)
+    if not is_on_a_base:
+        objective.prepare(all_data, built.executor.log_probs if objective_state is None else None)
+    checkpointer.keep_objective_state(objective.state)
+    if start.data_state is not None:
+        feed.load_state_dict(start.data_state)
+    return start
 
 
 @contextmanager
@@ -212,9 +237,10 @@ def _record_config(config: Config, dump_folder: Path) -> None:
             ) from None
 
 
-def _warn_of_untrained_tokens(ids: Sequence[int], tokenizer: Tokenizer, weights: WeightSource, args: ModelArgs) -> None:
+def _warn_of_untrained_tokens(ids: Sequence[int], tokenizer: Tokenizer, weights: WeightSource, built: Built) -> None:
     """A base model may never have seen its chat tokens. Their embeddings are then near zero, or all alike."""
-    if not ids:
+    args, advise = built.spec.args, built.policies.advice_on_untrained_tokens
+    if not (ids := [token for token in ids if token not in args.new_token_ids]):
         return
     table = Box.whole((args.vocab_size, args.dim))
 
@@ -225,8 +251,11 @@ def _warn_of_untrained_tokens(ids: Sequence[int], tokenizer: Tokenizer, weights:
     typical_norm = rows(range(0, args.vocab_size, max(1, args.vocab_size // 64))).norm(dim=1).median()
     to_nearest = torch.cdist(markers, markers).fill_diagonal_(torch.inf).amin(1)
     is_untrained = torch.minimum(markers.norm(dim=1), to_nearest) < 0.05 * typical_norm
-    if untrained := [tokenizer.decode([token]) for token, flag in zip(ids, is_untrained, strict=True) if flag]:
+    untrained = [token for token, flag in zip(ids, is_untrained, strict=True) if flag]
+    advice = advise(untrained) if advise else "They must be learnt from scratch, which takes many steps."
+    if untrained and advice:
         logger.warning(
-            f"The chat template uses {', '.join(untrained)}, whose embeddings look untrained in this model, and frozen "
-            "embeddings cannot learn them. Start from the instruct model, or use --data.chat_template plain."
+            f"The chat template uses {', '.join(tokenizer.decode([token]) for token in untrained)}, whose embeddings "
+            f"look untrained in this model. {advice} Or start from the instruct model, or use "
+            "--data.chat_template plain."
         )

@@ -1,15 +1,18 @@
 """What a run is made from: its tokenizer, its architecture, its starting weights, and where its data is read."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan_ext.checkpoint.earlier import Earlier
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.companions import lasting_settings
 from torchtitan_ext.data.datasets import hub_name
 from torchtitan_ext.data.hub import current_revision
+from torchtitan_ext.data.new_tokens import with_new_tokens
 from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
 from torchtitan_ext.extension import outside_datasets
 from torchtitan_ext.models.args import ModelArgs
@@ -36,14 +39,18 @@ class Sources:
         if config.data.is_first_reader and "data.reader_version" not in config.given_keys:
             logger.info("This run began with data.reader_version 1, and keeps it, so that its data stays the same.")
 
+        new_ids: Sequence[int]
         if earlier and earlier.tokenizer_folder:
             SavedCheckpoint(earlier.path)  # or damage to the tokenizer would be blamed on its files
             tokenizer = load_tokenizer(earlier.tokenizer_folder, config.data.is_first_reader)
+            new_ids = earlier.manifest.architecture.get("new_token_ids", ())
         else:
             tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint), config.data.is_first_reader)
+            tokenizer, new_ids = with_new_tokens(tokenizer, config.model)
         if (args := earlier.architecture if earlier else None) is None:
-            vocabulary = tokenizer.vocab_size, tokenizer.trailing_added_tokens
-            args = architecture(config.model, config.checkpoint, *vocabulary, outside_families(config))
+            vocabulary = tokenizer.vocab_size - len(new_ids), tokenizer.trailing_added_tokens - len(new_ids)
+            base = architecture(config.model, config.checkpoint, *vocabulary, outside_families(config))
+            args = base.with_new_tokens(new_ids)
             tokenizer = _with_the_models_settings(tokenizer, config)
         stands_in = earlier is not None and earlier.stands_in_for_base
         decisions = earlier.manifest.decisions if earlier and earlier.is_resumed and earlier.manifest.step else None
@@ -57,15 +64,19 @@ class Sources:
 
     @property
     def data_source(self) -> dict[str, Any]:
-        return {"reader_version": self.config.data.reader_version or 2, "hub_revision": self.config.data.hub_revision}
+        data = self.config.data
+        revisions = {"hub_revision": data.hub_revision, "mix_revisions": [entry.hub_revision for entry in data.mix]}
+        return {"reader_version": data.reader_version or 2, **revisions}
 
 
 def _with_data_pinned(config: Config) -> Config:
     """Every file and every epoch of a hub data set comes from one commit."""
-    if (name := hub_name(config.data, outside_datasets(config))) is None:
-        return config
-    revision = current_revision(name, config.data.hub_revision)
-    return replace(config, data=config.data.model_copy(update={"hub_revision": revision}))
+
+    def revision(part: DataOptions) -> str | None:
+        name = hub_name(part, outside_datasets(config))
+        return part.hub_revision if name is None else current_revision(name, part.hub_revision)
+
+    return replace(config, data=config.data.at_revisions([revision(part) for part in config.data.parts.values()]))
 
 
 def _with_the_models_settings(tokenizer: Tokenizer, config: Config) -> Tokenizer:

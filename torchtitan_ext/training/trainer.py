@@ -6,16 +6,17 @@ import math
 import socket
 import time
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from torchtitan_ext.checkpoint.checkpointer import Progress
-from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
+from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.engine.protocol import UpdatesEarly
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine import host
@@ -27,8 +28,11 @@ from torchtitan_ext.metrics.reporter import Reporter
 from torchtitan_ext.optim.norm import clip_scale
 from torchtitan_ext.optim.schedule import lr_factor
 from torchtitan_ext.training.callbacks import Callback, Phase
+from torchtitan_ext.training.early_stopping import after_validation, is_out_of_patience
+from torchtitan_ext.training.live_model import LiveModel
 from torchtitan_ext.training.rescue import Rescue
 from torchtitan_ext.training.run import Run
+from torchtitan_ext.training.samples import check_sample_prompts, log_samples
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class StepResult:
     lr: float
     stop: bool
     save: bool
+    figures: Mapping[str, float] = field(default_factory=dict)  # the objective's
 
 
 class Trainer:
@@ -53,6 +58,7 @@ class Trainer:
     ) -> None:
         self.run, self.config, self.world, self.engine = run, run.config, run.world, run.built.engine
         self.steps_done, self.tokens_seen = run.start.step, run.start.tokens_seen
+        self.model, self.best = LiveModel(run), run.start.best
         self._stop_requested, self._callbacks = stop_requested, callbacks
         self._since_report: Counter[str] = Counter()
         self._rescue = Rescue(None)
@@ -74,8 +80,8 @@ class Trainer:
         with self._rescue.around_joint_work(UserError), self._phase("forward and backward"), contexts:
             loss = built.executor.forward_backward(batch)
             squared_norm = self.engine.squared_gradient_norm().to(loss.device)
-            loss_share, norm_share = torch.stack([loss.double(), squared_norm]).tolist()  # the one read from the device
-            result = self._agree(step, batch, loss_share, norm_share)
+            shares = torch.stack([squared_norm, *self._with_figures(loss)]).tolist()  # the one read from the device
+            result = self._agree(step, batch, *shares)
             if not (is_finite := math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
                 self._refuse_update(step, result)
 
@@ -95,18 +101,27 @@ class Trainer:
     def _lr(self, step: int) -> float:
         return self.config.optimizer.lr * lr_factor(self.config.schedule, step, self.run.total_steps)
 
-    def _agree(self, step: int, batch: Batch, loss_share: float, norm_share: float) -> StepResult:
+    def _with_figures(self, loss: Tensor) -> list[Tensor]:
+        figure_sums = self.run.built.executor.figure_sums
+        return [loss.double(), *([] if figure_sums is None else figure_sums.double())]
+
+    def _agree(
+        self, step: int, batch: Batch, norm_share: float, loss_share: float, *figure_shares: float
+    ) -> StepResult:
         """One exchange settles all that the ranks must decide alike."""
-        own_tokens = int((batch.labels != IGNORED_LABEL).sum())
+        objective = self.run.built.executor.objective
+        own_terms, terms = objective.terms(batch)
         ranks = self.world.gather(
             loss=loss_share,
-            own_loss=loss_share * batch.trained_tokens / max(1, own_tokens),
+            own_loss=loss_share * terms / max(1, own_terms),
             squared_norm=norm_share,
             stop=self._stop_requested(),
             save=self.run.checkpointer.is_due(step),
+            **dict(zip(objective.figures, figure_shares, strict=True)),
         )
         return StepResult(
             loss=sum(ranks["loss"]) / self.world.layout.tensor,
+            figures={name: sum(ranks[name]) / self.world.layout.tensor for name in objective.figures},
             max_loss=max(ranks["own_loss"]),
             grad_norm=math.sqrt(sum(ranks["squared_norm"])),
             lr=self._lr(step),
@@ -128,14 +143,29 @@ class Trainer:
 
     def validate(self) -> float:
         """The mean loss over the held-out data."""
+        return self.evaluate()["val_loss"]
+
+    def evaluate(self) -> dict[str, float]:
+        """That loss and the objective's figures, over all of the held-out data and over each part of a mix."""
         assert self.run.held_out is not None
-        total, tokens = torch.zeros((), dtype=torch.float64, device=self.world.device), 0
+        executor, terms = self.run.built.executor, Counter[str]()
+        names = ["val_loss", *(f"val_{name}" for name in executor.objective.figures)]
+        sums: dict[str, Tensor] = defaultdict(
+            lambda: torch.zeros(len(names), dtype=torch.float64, device=self.world.device)
+        )
         with self._phase("validation"):
             self.engine.wait()
             for batch in self._together(self.run.held_out):
-                total += self.run.built.executor.summed_loss(batch)
-                tokens += batch.trained_tokens
-            return sum(self.world.gather(loss=total.item())["loss"]) / self.world.layout.tensor / max(1, tokens)
+                own = torch.stack(self._with_figures(executor.summed_loss(batch)))
+                for part in ("", f"/{batch.source}") if batch.source else ("",):
+                    sums[part] += own
+                    terms[part] += executor.objective.terms(batch)[1]
+            shares = {
+                name + part: total / self.world.layout.tensor / max(1, terms[part])
+                for part in terms or [""]
+                for name, total in zip(names, sums[part].tolist(), strict=True)
+            }
+            return {name: sum(by_rank) for name, by_rank in self.world.gather(**shares).items()}
 
     def _together(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """A batch that one rank cannot read ends the run on all."""
@@ -153,8 +183,7 @@ class Trainer:
         if self._has_untrained_batch:
             self.run.feed.put_back()
         try:
-            progress = Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict())
-            self.run.checkpointer.save_after_failure(self.engine, progress)
+            self.run.checkpointer.save_after_failure(self.engine, self._progress())
         except Exception as error:  # the first error is the one to report
             logger.warning(f"Step {self.steps_done} could not be saved: {error}")
             return ""
@@ -165,14 +194,21 @@ class Trainer:
             if self.run.checkpointer.saves:  # on every rank, and not only on those that have something to write
                 self.engine.wait()
                 self._saved_step = self.steps_done
-            progress = Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict())
-            return self.run.checkpointer.save(self.engine, progress, last)
+            return self.run.checkpointer.save(self.engine, self._progress(), last)
+
+    def _progress(self) -> Progress:
+        return Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict(), self.best)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.steps_done >= self.run.total_steps or is_out_of_patience(self.best, self.config.validation)
 
     def loop(self) -> None:
         run, config = self.run, self.config
         if config.checkpoint.create_seed_checkpoint:
             self.save()
             return
+        check_sample_prompts(self.model, config.validation, config.training.seq_len)
         first_step, folder = self.steps_done + 1, Path(config.job.dump_folder).expanduser()
         reporter = Reporter(
             config.metrics,
@@ -189,35 +225,42 @@ class Trainer:
         profiler = Profiler(config.profiling, folder, self.world.rank, first_step)
         self._rescue = Rescue(self._save_after_failure if run.checkpointer.saves else None)
         with reporter, profiler, _entering(callback.around_loop() for callback in self._callbacks), paused_gc():
-            while self.steps_done < run.total_steps:
+            while not self.is_finished:
                 result = self.step()
                 with self._rescue.around_joint_work():
                     if not self._between_steps(result, reporter, profiler):
                         break
         self._rescue.close()  # not after an error, when it could wait for ranks that are stuck
-        if self.steps_done >= run.total_steps:
+        if self.is_finished:
             self._finish()
 
     def _between_steps(self, result: StepResult, reporter: Reporter, profiler: Profiler) -> bool:
         """Whether the run goes on."""
         config, step = self.config, self.steps_done
-        is_last = step == self.run.total_steps
-        validates = self.run.held_out is not None and (is_last or step == 1 or step % config.validation.freq == 0)
-        report = None
-        if validates or reporter.is_due(step):
-            report = self._report(result, self.validate() if validates else None)
+        is_looked_at = step in (1, self.run.total_steps) or step % config.validation.freq == 0
+        held_out = self.evaluate() if is_looked_at and self.run.held_out is not None else {}
+        report = self._report(result, held_out) if held_out or reporter.is_due(step) else None
+        saves = result.save
+        if held_out:
+            self.best = after_validation(self.best, step, held_out["val_loss"], config.validation)
+            if config.checkpoint.keep_best and self.best and self.best.step == step:
+                is_saved_anyway = saves or result.stop or self.is_finished
+                self.best, saves = replace(self.best, is_extra_save=not is_saved_anyway), True
         with self._rescue.around_own_work():
             if report is not None:
                 reporter.report(report)
                 for callback in self._callbacks:
                     callback.after_report(report)
             profiler.step(step)
-        if result.stop and not is_last:
+        if is_looked_at and config.validation.sample_prompts:
+            with self._phase("validation"):
+                log_samples(self.model, config.validation, step)
+        if result.stop and not self.is_finished:
             outcome = "Run the same command to go on" if self.save() else "Nothing was saved: saving is off"
             logger.info(f"Stopped after step {step}. {outcome}.")
-        if result.stop or is_last:
+        if result.stop or self.is_finished:
             return False
-        if result.save:
+        if saves:
             self.save()
         with self._rescue.around_own_work():
             self._wait_for_next_batch()
@@ -247,6 +290,10 @@ class Trainer:
                 logger.warning(f"Replacing {output}, which an earlier run to this step exported")
                 export_checkpoint(saved, output, overwrite=True)
             logger.info(f"The Hugging Face export is in {output}")
+        if self.best and self.steps_done < self.run.total_steps:
+            logger.info(f"Stopping early: {self.best.validations_since} validation(s) have shown no progress.")
+        if self.best and self.config.checkpoint.keep_best:
+            logger.info(f"The best step is {self.best.step}, with {self.best.loss:.4f}. `export --best` takes it.")
         unsaved = "" if self.config.checkpoint.enable else " The weights were not saved; --checkpoint.enable does that."
         logger.info(f"Training is complete at step {self.steps_done}.{unsaved}")
 
@@ -259,7 +306,7 @@ class Trainer:
         waited = self.engine.waited_seconds - waited
         self._since_report.update({name: time.perf_counter() - started - waited, "waiting": waited})  # type: ignore[arg-type]
 
-    def _report(self, result: StepResult, val_loss: float | None) -> StepReport:
+    def _report(self, result: StepResult, held_out: Mapping[str, float]) -> StepReport:
         spent, self._since_report = self._since_report, Counter()
         peaks, machine = take_memory_peaks(self.world.device), zlib.crc32(socket.gethostname().encode())
         ranks = self.world.gather(
@@ -275,7 +322,8 @@ class Trainer:
             max_loss=result.max_loss,
             grad_norm=result.grad_norm,
             lr=result.lr,
-            val_loss=val_loss,
+            val_loss=held_out.get("val_loss"),
+            figures={name: value for name, value in {**result.figures, **held_out}.items() if name != "val_loss"},
             tokens_seen=self.tokens_seen,
             tokens=spent["tokens"],
             seconds=spent["data"] + spent["forward and backward"] + optimizer_seconds,

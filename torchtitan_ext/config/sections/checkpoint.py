@@ -24,6 +24,9 @@ class CheckpointOptions(Options):
     keep_latest_k: int = option(
         "checkpoint.keep_latest_k", 0, "How many resumable checkpoints to keep; 0 keeps them all.", ge=0
     )
+    keep_best: bool = option(
+        "checkpoint.keep_best", False, "Also save the step with the lowest held-out loss, and keep it from pruning."
+    )
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = option(
         "checkpoint.async_mode", "disabled", "Write a copy of the state while training goes on, if host memory allows."
     )
@@ -66,6 +69,7 @@ class CheckpointOptions(Options):
             "create_seed_checkpoint": self.create_seed_checkpoint,
             "load_step": self.load_step != -1,
             "load_only": self.load_only,
+            "keep_best": self.keep_best,
         }
         for name in filter(asked.get, asked):
             yield Refusal(f"checkpoint.{name}", "needs checkpoints to be on. Add --checkpoint.enable")
@@ -77,6 +81,8 @@ class CheckpointOptions(Options):
             yield Refusal(
                 "checkpoint.create_seed_checkpoint", "cannot save with checkpoint.load_only. Drop one of them"
             )
+        if self.load_only and self.keep_best:
+            yield Notice("checkpoint.keep_best", "has no effect, because checkpoint.load_only saves nothing")
         if self.load_only and self.last_save_in_hf:
             yield Notice("checkpoint.last_save_in_hf", "has no effect, because checkpoint.load_only saves nothing")
         if self.export_dtype != "float32" and not (self.last_save_model_only or self.last_save_in_hf):

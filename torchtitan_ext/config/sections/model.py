@@ -29,6 +29,12 @@ class ModelOptions(Options):
     )
     hf_assets_path: str | None = option("model.hf_assets_path", None, "Folder or hub id that has the tokenizer.")
     tokenizer_path: str | None = option("model.tokenizer_path", None, "Tokenizer file or folder; overrides the others.")
+    new_tokens: list[str] = option(
+        "model.new_tokens", [], "Add these to the tokenizer and the model. They are recognised wherever they are typed."
+    )
+    new_special_tokens: list[str] = option(
+        "model.new_special_tokens", [], "The same for tokens that only a chat template writes."
+    )
     print_after_conversion: bool = option("model.print_after_conversion", False, "Print the model once it is built.")
 
     dim: int | None = option("model.dim", None, "Width, in place of the flavor's.", gt=0, le=MAX_WIDTH)
@@ -73,6 +79,10 @@ class ModelOptions(Options):
 
     def review(self, config: Config) -> Iterator[Finding]:
         yield from self.refusals(config.checkpoint)
+        for name in ("new_tokens", "new_special_tokens"):
+            for token in getattr(self, name):
+                if not token or [*self.new_tokens, *self.new_special_tokens].count(token) > 1:
+                    yield Refusal(f"model.{name}", f"{token!r} is empty, or is listed twice. Remove it")
         location = self.weights_location(config.checkpoint)
         if location and self.flavor != "debugmodel":
             yield Notice("model.flavor", f"Has no effect: the architecture is that of {location}.")

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
+from pydantic import Field
+
 from torchtitan_ext.config.limits import MAX_EPOCHS, MAX_SEQ_LEN, MAX_SEQUENCES
-from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
+from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, Table, option
 from torchtitan_ext.errors import UserError
 
 if TYPE_CHECKING:
@@ -87,6 +89,14 @@ class KernelOptions(Options):
     )
 
 
+class ParameterGroup(Table):
+    """What it leaves unset is as in `[optimizer]`."""
+
+    match: list[str]  # names of parameters, ours or Hugging Face's, in which * stands for anything
+    lr: float | None = Field(None, ge=0)
+    weight_decay: float | None = Field(None, ge=0)
+
+
 class OptimizerOptions(Options):
     """The optimizer."""
 
@@ -95,10 +105,26 @@ class OptimizerOptions(Options):
     beta1: float = option("optimizer.beta1", 0.9, "Decay of the first moment.", ge=0, lt=1)
     beta2: float = option("optimizer.beta2", 0.95, "Decay of the second moment.", ge=0, lt=1)
     eps: float = option("optimizer.eps", 1e-8, "Added to the denominator.", gt=0)
-    weight_decay: float = option("optimizer.weight_decay", 0.1, "Applied to every trained parameter.", ge=0)
+    weight_decay: float = option(
+        "optimizer.weight_decay", 0.1, "For every trained parameter that no group exempts.", ge=0
+    )
     implementation: Literal["fused", "foreach", "for-loop"] = option(
         "optimizer.implementation", "fused", "Which of torch's kernels to use. The fast engine has its own."
     )
+    groups: list[ParameterGroup] = option(
+        "optimizer.groups", [], "Parameters with their own peak rate or decay. Each is in the first that matches it."
+    )
+
+    def of_group(self, group: ParameterGroup) -> OptimizerOptions:
+        return self.model_copy(update=group.model_dump(exclude={"match"}, exclude_none=True) | {"groups": []})
+
+    def group_lr(self, group: ParameterGroup, lr: float) -> float:
+        """The schedule scales every group alike. `lr` is what it has made of `self.lr`."""
+        return lr if group.lr is None else group.lr * lr / self.lr
+
+    def review(self, config: Config) -> Iterator[Finding]:
+        if not self.lr and any(group.lr is not None for group in self.groups):
+            yield Refusal("optimizer.lr", "must be above 0 beside a group's rate. Give the rest a group with lr = 0")
 
 
 class ScheduleOptions(Options):

@@ -166,7 +166,7 @@ class FastEngine:
         return self._state_of[shard.name]
 
     def begin_step(self, lr: float, may_guess: bool) -> None:
-        self.host.begin_step(AdamStep(self._options, self.updates_done + 1, lr), may_guess)
+        self.host.begin_step(AdamStep.with_groups(self._options, self.updates_done + 1, lr), may_guess)
 
     def squared_gradient_norm(self) -> Tensor:
         return self._gradients.squared_norm()
@@ -174,7 +174,7 @@ class FastEngine:
     def update(self, lr: float, gradient_scale: float) -> None:
         self._gradients.end_step()
         self.updates_done += 1
-        step = AdamStep(self._options, self.updates_done, lr, gradient_scale)
+        step = AdamStep.with_groups(self._options, self.updates_done, lr, gradient_scale)
         self.host.finish_step(step)
         for state in self.states:
             if state.resident and state.weights.is_cpu:  # with no GPU, these take the host's kernels too

@@ -186,4 +186,4 @@ def _is_far_off(guessed: AdamStep, true: AdamStep) -> bool:
     if not (guessed.gradient_scale and true.gradient_scale and guessed.lr == true.lr):
         return True
     distance = abs(math.log(true.gradient_scale / guessed.gradient_scale))
-    return distance > math.log(_FAR_OFF_FACTOR) or true.lr * distance > _FAR_OFF_MOVEMENT
+    return distance > math.log(_FAR_OFF_FACTOR) or true.highest_lr * distance > _FAR_OFF_MOVEMENT

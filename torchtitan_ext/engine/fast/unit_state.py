@@ -1,7 +1,7 @@
 """One unit's weights, gradient and optimizer state, as flat arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -80,24 +80,39 @@ class UnitState:
             parameter.fsdp.adopt(self._frozen[name])
 
     def update(self, chunk: slice, step: AdamStep) -> None:
-        with self._store.window(chunk) as state:
-            self._format.update(self.weights[chunk], self.gradient[chunk], state, step, chunk.start)
+        for part, name in self._runs(chunk, step):
+            if own := step.of(name):
+                with self._store.window(part) as state:
+                    self._format.update(self.weights[part], self.gradient[part], state, own, part.start)
         self.device_copy_is_stale = True
 
     def update_early(self, early: EarlyPass, last_gradient: Tensor, gradient: Tensor, chunk: slice) -> None:
         assert isinstance(self._format, Split | Compact)
-        with self._store.window(chunk) as state:
-            gradients = last_gradient[chunk], gradient[chunk]
-            self._format.update_early(self.weights[chunk], gradients, state, early, chunk.start)
+        for part, name in self._runs(chunk, *early.steps):
+            with self._store.window(part) as state:
+                gradients = last_gradient[part], gradient[part]
+                self._format.update_early(self.weights[part], gradients, state, early.of(name), part.start)
         self.device_copy_is_stale = True
 
     def update_resident(self, step: AdamStep) -> None:
-        if self.numel and uses_twin("adam", self.weights.device):
-            with self._store.window(slice(0, self.numel)) as state:
-                self._format.update_with_twin(self.weights, self.gradient, state, step)
-        else:
+        if not uses_twin("adam", self.weights.device):
             for chunk in chunks(self.numel):
                 self.update(chunk, step)
+            return
+        for part, name in self._runs(slice(0, self.numel), step):
+            if own := step.of(name):
+                with self._store.window(part) as state:
+                    self._format.update_with_twin(self.weights[part], self.gradient[part], state, own)
+
+    def _runs(self, chunk: slice, *steps: AdamStep | None) -> Iterator[tuple[slice, str]]:
+        """`chunk`, cut where neighbours take different steps. Each part comes with one of its parameters' names."""
+        runs = groupby(self.starts, lambda name: [id(step.exceptions.get(name, step)) for step in steps if step])
+        firsts = [next(names) for _, names in runs]
+        for name, (start, stop) in zip(
+            firsts, pairwise([*map(self.starts.__getitem__, firsts), self.numel]), strict=True
+        ):
+            if (part := slice(max(start, chunk.start), min(stop, chunk.stop))).start < part.stop:
+                yield part, name
 
     def release_gradient(self) -> None:
         if self.gradient_is_sum:

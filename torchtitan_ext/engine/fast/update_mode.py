@@ -15,7 +15,7 @@ def obstacle_to_early_update(config: Config, micro_batches: int = 1) -> str | No
             "fp32 compute, where the next step would see the guessed clip scale. "
             "Use --training.mixed_precision_param bfloat16"
         )
-    if optimizer.name == "Adam" and optimizer.weight_decay:
+    if optimizer.name == "Adam" and (optimizer.weight_decay or any(each.weight_decay for each in optimizer.groups)):
         return "Adam's weight decay, which joins the gradient. Use --optimizer.name AdamW"
     if config.job.deterministic:
         return "debug.deterministic, since its rounding depends on when a run saves. Use --debug.deterministic false"

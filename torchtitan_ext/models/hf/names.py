@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from torchtitan_ext.models.spec import HEAD, ModelSpec, ParameterSpec
+from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, ModelSpec, ParameterSpec
 
 HF_HEAD = "lm_head"
 PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+PEFT_LEAVES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", TOKEN_ROWS: "token_adapter.trainable_tokens_delta"}
 
 
 def stored_rows(parameter: ParameterSpec, rows: range) -> Sequence[int]:
@@ -37,5 +38,5 @@ def peft_layer(spec: ModelSpec, layer: str) -> str | None:
 def peft_tensor_name(spec: ModelSpec, parameter: ParameterSpec) -> str:
     """Of an adapter's matrix, or of a weight that is saved whole beside the adapters."""
     leaf = parameter.name.rpartition(".")[2]
-    leaf = f"lora_{leaf[-1].upper()}.weight" if parameter.role == "adapter" else leaf
+    leaf = PEFT_LEAVES[leaf] if parameter.role == "adapter" else leaf
     return f"{PEFT_PREFIX}{peft_layer(spec, parameter.module)}.{leaf}"

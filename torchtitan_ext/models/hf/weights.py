@@ -17,7 +17,7 @@ from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import HF_HEAD, stored_rows
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
-from torchtitan_ext.models.spec import EMBEDDING_WEIGHT
+from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ParameterSpec
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +61,13 @@ class HuggingFaceWeights:
         }
 
     def read(self, name: str, box: Box) -> Tensor:
-        rows, *columns = (range(part.start, part.stop) for part in box.slices)
-        places = stored_rows(self._parameters[name], rows)
-        return self._tensors[name].read(places, columns[0] if columns else range(1)).view(box.sizes)
+        return read_box(self._tensors[name], self._parameters[name], box)
+
+
+def read_box(tensor: StoredTensor, parameter: ParameterSpec, box: Box) -> Tensor:
+    """In our order of the rows."""
+    rows, *columns = (range(part.start, part.stop) for part in box.slices)
+    return tensor.read(stored_rows(parameter, rows), columns[0] if columns else range(1)).view(box.sizes)
 
 
 def _weight_files(files: ModelFiles) -> list[Path]:

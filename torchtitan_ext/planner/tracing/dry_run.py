@@ -118,7 +118,7 @@ def _config_of(job: Job) -> Config:
 
 def _feeds(config: Config, job: Job) -> tuple[BlankFeed, BlankFeed]:
     training, validation = config.training, config.validation
-    is_packed = config.data.dataset == "sft" and config.data.packing
+    is_packed = config.data.packs_examples
     held_out_shape = validation.local_batch_size or training.local_batch_size, validation.seq_len or training.seq_len
     sequences = job.geometry.micro_batches * training.local_batch_size
     return BlankFeed(sequences, training.seq_len, is_packed), BlankFeed(*held_out_shape, is_packed)

@@ -1,0 +1,119 @@
+"""Preferences: a prompt with a chosen and a rejected response. Both sides of a pair go in one sequence."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from torchtitan_ext.data.chat import Rendered
+from torchtitan_ext.data.conversations import Conversation, find_columns
+from torchtitan_ext.data.examples import TOO_LONG, Examples, ReadRow
+from torchtitan_ext.data.messages import Chat, Message
+from torchtitan_ext.data.order import Run
+from torchtitan_ext.data.records import Record, is_empty
+from torchtitan_ext.data.tool_calls import decoded
+from torchtitan_ext.errors import UserError
+
+SIDES = ("chosen", "rejected")
+_RAW = "raw text"  # the role of a side that is one string with its prompt in it
+
+
+class Pairs(Examples):
+    runs_per_example = len(SIDES)
+
+    def _read(self, record: Record) -> tuple[Sequence[Chat], list[str], Iterable[str]]:
+        columns, _ = find_columns(record, self._options.column_map)
+        if not columns.keys() >= set(SIDES):
+            raise record.error(
+                f'expected the columns "chosen" and "rejected", but found {record.column_names()}. Name yours with '
+                'data.columns, such as ["prompt=question", "chosen=better", "rejected=worse"].'
+            )
+        if "messages" in columns and "prompt" not in columns:
+            columns["prompt"] = columns["messages"]
+        structured = (columns[part] for part in ("prompt", *SIDES) if part in columns)
+        fields = record.fields | {column: _as_messages(record.fields[column]) for column in structured}
+        has_prompt = not is_empty(fields.get(columns.get("prompt", "")))
+        if not has_prompt and not any(isinstance(fields[columns[side]], list) for side in SIDES):
+            unread = fields.keys() - {columns[side] for side in SIDES}
+            texts = (record.text(fields[columns[side]], columns[side]) for side in SIDES)
+            return [Chat([Message(_RAW, text, trained=True)]) for text in texts], record.remarks_on(unread), unread
+
+        sides = []
+        for side, other in (SIDES, SIDES[::-1]):
+            own = replace(record, fields={name: value for name, value in fields.items() if name != columns[other]})
+            sides.append(_side(own, columns, side, has_prompt))
+        chosen, rejected = (side.messages for side in sides)
+        shared = next((n for n, pair in enumerate(zip(chosen, rejected, strict=False)) if pair[0] != pair[1]), None)
+        if shared is not None and {chosen[shared].role, rejected[shared].role} != {"assistant"}:
+            raise record.error('"chosen" and "rejected" differ before their responses. Give both the same prompt.')
+        first = min(len(chosen), len(rejected)) - 1 if shared is None else shared
+        chats = [side.chat.trained_from(first) for side in sides]
+        return chats, [remark for side in sides for remark in side.remarks], sides[0].unread
+
+    def _nothing_to_learn(self, chat: Chat) -> str | None:
+        if _is_raw(chat):
+            chat = Chat([Message("user", _RAW), *chat.messages])
+        return super()._nothing_to_learn(chat)
+
+    def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+        rendered = iter(self._format.render_all([chat for row in rows for chat in row.chats if not _is_raw(chat)]))
+        as_document = self._format.as_document
+        return [
+            [as_document(c.messages[0].content) if _is_raw(c) else next(rendered) for c in row.chats] for row in rows
+        ]
+
+    def _add(self, row: ReadRow, runs: Sequence[Run]) -> None:
+        lengths, room = [len(run.tokens) for run in runs], self._seq_len + len(runs)
+        self.tally.uncut_lengths.append(sum(lengths))
+        if sum(lengths) > room and self._options.long_examples == "drop":
+            self.tally.drop(row.where, TOO_LONG)
+            return
+        longest = max(room // 2, room - min(lengths))  # the longer side is cut first
+        chosen, rejected = (run.tokens[:longest] for run in runs)
+        common = min(len(chosen), len(rejected))
+        differences = np.flatnonzero(chosen[:common] != rejected[:common])
+        if not len(differences) and len(chosen) == len(rejected):
+            raise UserError(f"{row.where}: {self._same_sides(lengths, room)}")
+        self.tally.account.note(row.where, row.remarks)
+        self.tally.cut += any(run.trained[longest:].any() for run in runs)
+        # A raw text's prompt is what both sides begin with.
+        first = (differences[0] if len(differences) else common) if _is_raw(row.chats[0]) else 0
+        for run in runs:
+            self._store(Run(run.tokens[:longest], (run.trained & (np.arange(len(run.tokens)) >= first))[:longest]))
+
+    def _same_sides(self, lengths: Sequence[int], room: int) -> str:
+        if sum(lengths) <= room:
+            return '"chosen" and "rejected" give the same tokens, so there is nothing to prefer. Remove this row.'
+        return (
+            f'"chosen" and "rejected" are the same once they are cut to share a sequence of {self._seq_len:,} tokens. '
+            f"Raise training.seq_len (together they have {sum(lengths):,}), or use --data.long_examples drop."
+        )
+
+
+def _side(record: Record, columns: Mapping[str, str], side: str, has_prompt: bool) -> Conversation:
+    shared = {part: columns[part] for part in ("system", "tools", "input") if part in columns}
+    if has_prompt and not _has_its_own_prompt(record.fields[columns[side]]):
+        return Conversation(record, shared | {"prompt": columns["prompt"], "completion": columns[side]})
+    whole = Conversation(record, shared | {"messages": columns[side]})
+    # Data sets often repeat the prompt, or the chosen side, in a column of its own.
+    said = [message.content for message in whole.messages]
+    repeats = record.remarks_on(name for name in whole.unread if record.fields[name] in said)
+    whole.remarks = [remark for remark in whole.remarks if remark not in repeats]
+    return whole
+
+
+def _has_its_own_prompt(side: Any) -> bool:
+    first = side[0] if isinstance(side, list) and side and isinstance(side[0], Mapping) else {}
+    return str(first.get("role") or first.get("from")).lower() in ("system", "user", "human")
+
+
+def _as_messages(value: Any) -> Any:
+    """A list, if it is one message or several, perhaps as JSON text. Otherwise as it is."""
+    messages = found if isinstance(found := decoded(value), list) else [found]
+    is_chat = messages and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in messages)
+    return messages if is_chat else value
+
+
+def _is_raw(chat: Chat) -> bool:
+    return [message.role for message in chat.messages] == [_RAW]

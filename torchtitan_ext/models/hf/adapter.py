@@ -1,0 +1,130 @@
+"""A LoRA adapter in PEFT's format, as a change to a model's spec and as values for what it adds."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.distributed.shard import Box
+from torchtitan_ext.errors import UserError, first_few
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.names import (
+    HF_HEAD,
+    PEFT_CONFIG_FILE,
+    PEFT_LEAVES,
+    PEFT_PREFIX,
+    PEFT_WEIGHTS_FILE,
+    hf_layer,
+    peft_layer,
+)
+from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
+from torchtitan_ext.models.hf.weights import read_box
+from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, Adapter, ModelSpec, ParameterSpec
+
+_VARIANTS = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "target_parameters")
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")
+_COPIES_OF_THE_BASE = (".original_module.", ".token_adapter.base_layer.")  # PEFT adds these to a resized model's
+
+
+class PeftAdapter:
+    def __init__(self, location: str) -> None:
+        self._location, files = location, ModelFiles(location)
+        config_path = files.find(PEFT_CONFIG_FILE)
+        weights_path = config_path and (files.find(PEFT_WEIGHTS_FILE) or files.find("adapter_model.bin"))
+        if config_path is None or weights_path is None:
+            raise UserError(f"{location} is no PEFT adapter. Give one with {PEFT_CONFIG_FILE} and {PEFT_WEIGHTS_FILE}.")
+        self.config, self._stored = read_json(config_path), open_tensors(weights_path)
+        self.tensors: dict[str, tuple[StoredTensor, ParameterSpec]] = {}  # by our names, once `describe` has run
+        unknown = [key for key in _VARIANTS if self.config.get(key)]
+        unknown += ["peft_type"] * (self.config.get("peft_type", "LORA") != "LORA")
+        unknown += ["init_lora_weights"] * str(self.config.get("init_lora_weights")).startswith(
+            _STARTS_THAT_CHANGE_THE_BASE
+        )
+        if unknown:
+            raise UserError(
+                f"{config_path} is not a plain LoRA adapter: it sets {unknown[0]}. Merge it with PEFT first."
+            )
+
+    def with_its_tokens(self, base: ModelArgs) -> ModelArgs:
+        """With the rows that it has beyond the base's."""
+        spec, stored = base.spec, self._by_hf_name(base)
+        sizes = [stored[str(table.hf_name)].shape[0] for table in spec.tables if table.hf_name in stored]
+        sizes += [max(self._token_ids(spec, table.module), default=0) + 1 for table in spec.tables]
+        return base.with_new_tokens(range(base.vocab_size, max(sizes)))
+
+    def describe(self, spec: ModelSpec, dropout: float = 0.0) -> ModelSpec:
+        """`spec` with the adapters and trained rows. The modules that are saved whole are trained in it."""
+        try:
+            return self._describe(spec, self._by_hf_name(spec.args), dropout)
+        except (TypeError, ValueError, AttributeError, re.error) as error:
+            raise UserError(f"The {PEFT_CONFIG_FILE} of {self._location} has a bad value ({error}). Mend it.") from None
+
+    def _describe(self, spec: ModelSpec, stored: dict[str, StoredTensor], dropout: float) -> ModelSpec:
+        for weight in spec.args.spec.parameters.values():
+            layer = hf_layer(spec, weight.module)
+            if weight.role != "embedding" and (a := stored.get(f"{layer}.{PEFT_LEAVES['lora_a']}")):
+                adapter = Adapter(a.shape[0], self._alpha(spec, weight.module, a.shape[0]), dropout)
+                spec = spec.with_adapters([weight.module], adapter)
+            if f"{layer}.{PEFT_LEAVES[TOKEN_ROWS]}" in stored:
+                spec = spec.with_trained_rows(weight.module, self._token_ids(spec, weight.module))
+            if weight.hf_name in stored:
+                spec = spec.trained([weight.name])
+
+        self.tensors = {}
+        for name, each in spec.parameters.items():
+            leaf = PEFT_LEAVES[name.rpartition(".")[2]] if each.role == "adapter" else None
+            key = f"{hf_layer(spec, each.module)}.{leaf}" if leaf else str(each.hf_name)
+            if leaf or key in stored:
+                self.tensors[name] = self._checked(stored.pop(key, None), key, each, spec.args), each
+        if any(max(ids) >= spec.args.vocab_size for ids in spec.trained_rows.values()):
+            raise self._for_another_model("it trains rows beyond the vocabulary", is_vocabulary=True)
+        if spec.args.tie_embeddings and spec.head.name in self.tensors:  # PEFT saves each end by itself
+            head, whole = stored.pop(f"{HF_HEAD}.weight", None), Box.whole(spec.head.shape)
+            if head is None or not torch.equal(read_box(head, spec.head, whole), self.read(spec.head.name, whole)):
+                raise UserError(f"{self._location} has untied the embedding from the head. Merge it with PEFT first.")
+        if stored:
+            raise self._for_another_model(f"there is no place for its {first_few(list(stored), 1)}")
+        return spec
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return read_box(*self.tensors[name], box)
+
+    def _by_hf_name(self, args: ModelArgs) -> dict[str, StoredTensor]:
+        """An adapter of another part of the model is left out with that part."""
+        text_name = family_named(args.family).text_name
+        own = {key: each for key, each in self._stored.items() if not any(copy in key for copy in _COPIES_OF_THE_BASE)}
+        return {name: each for key, each in own.items() if (name := text_name(key.removeprefix(PEFT_PREFIX)))}
+
+    def _alpha(self, spec: ModelSpec, layer: str, rank: int) -> float:
+        alpha = _first_match(self.config.get("alpha_pattern") or {}, spec, layer) or self.config.get("lora_alpha", 8)
+        return float(alpha) * (math.sqrt(rank) if self.config.get("use_rslora") else 1)
+
+    def _token_ids(self, spec: ModelSpec, table: str) -> list[int]:
+        ids = self.config.get("trainable_token_indices") or []
+        own = _first_match(ids, spec, table) if isinstance(ids, Mapping) else ids * (table != HEAD)
+        return list(map(int, own or []))
+
+    def _checked(self, tensor: StoredTensor | None, key: str, each: ParameterSpec, args: ModelArgs) -> StoredTensor:
+        if tensor is None or tensor.dtype is None:
+            raise UserError(f"{self._location} lacks {key}, or has it quantised. Download it again.")
+        if tensor.shape != each.shape:
+            is_vocabulary = each.shape[0] == args.vocab_size and each.shape[1:] == tensor.shape[1:]
+            raise self._for_another_model(f"its {key} is {list(tensor.shape)}, not {list(each.shape)}", is_vocabulary)
+        return tensor
+
+    def _for_another_model(self, evidence: str, is_vocabulary: bool = False) -> UserError:
+        base = self.config.get("base_model_name_or_path") or "the model that it was trained on"
+        fix = "If it has added tokens, list them in model.new_tokens" if is_vocabulary else f"Use it with {base}"
+        return UserError(f"{self._location} is an adapter for another model: {evidence}. {fix}.")
+
+
+def _first_match(by_pattern: Mapping[str, Any], spec: ModelSpec, layer: str) -> Any:
+    """As in PEFT, a pattern is a regular expression for the end of a module's name."""
+    names = {str(peft_layer(spec, layer)), str(hf_layer(spec, layer))}
+    matches = (v for pattern, v in by_pattern.items() for name in names if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    return next(matches, None)

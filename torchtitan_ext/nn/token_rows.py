@@ -1,0 +1,23 @@
+"""Mixins that train a few rows of a frozen embedding or output layer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class EmbeddingRows(nn.Module):
+    token_rows: nn.Parameter
+    row_of_token: Tensor  # -1 for a token that keeps the table's
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        frozen, row = super().forward(tokens), self.row_of_token[tokens]
+        trained = F.embedding(row.clamp_min(0), self.token_rows).to(frozen.dtype)
+        return torch.where(row.unsqueeze(-1) >= 0, trained, frozen)
+
+
+class OutputRows(nn.Module):
+    token_rows: nn.Parameter
+    token_ids: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).index_copy_(-1, self.token_ids, F.linear(x, self.token_rows.to(x.dtype)))
