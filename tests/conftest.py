@@ -56,6 +56,20 @@ def tracer():
         yield tracer
 
 
+@pytest.fixture(scope="session")
+def hub_file():
+    """The path of a public model's file. It skips where the hub cannot be reached."""
+    from huggingface_hub import hf_hub_download
+
+    def download(repository, name):
+        try:
+            return hf_hub_download(repository, name)
+        except OSError as error:
+            pytest.skip(f"{repository} is out of reach: {error}")
+
+    return download
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if not config.getoption("--gpu"):
         return

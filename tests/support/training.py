@@ -76,6 +76,7 @@ class Outcome:
     gradients: dict = field(default_factory=dict)  # of the first step, before clipping
     weights: dict = field(default_factory=dict)  # after the last step
     val_loss: float | None = None
+    figures: list = field(default_factory=list)  # the objective's, of each step
     notices: list = field(default_factory=list)
 
 
@@ -129,6 +130,7 @@ def train_on_rank(values):
             result = trainer.step()
             outcome.losses.append(result.loss)
             outcome.norms.append(result.grad_norm)
+            outcome.figures.append(result.figures)
             if step == 0:  # Adam's first moment is then the clipped gradient, scaled
                 scale = (1 - config.optimizer.beta1) * min(1, config.training.max_norm / (result.grad_norm + 1e-6))
                 outcome.gradients = {shard: m / scale for shard, m in read_shards(trainer.engine, "exp_avg").items()}
@@ -163,17 +165,25 @@ def whole_batches(config):
     return [feed.next_batch() for _ in range(config.training.steps)]
 
 
-def train_plainly(config, model, logits_of):
+def train_plainly(config, model, logits_of, groups=None):
     """The oracle: fp32, the whole batch at once, torch's loss, clipping and AdamW, and a linear decay."""
+
+    def loss_of(batch):
+        return F.cross_entropy(logits_of(batch).flatten(0, 1), batch.labels.flatten())
+
+    return descend_plainly(config, model, loss_of, whole_batches(config), groups)
+
+
+def descend_plainly(config, model, loss_of, batches, groups=None):
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     options, steps = config.optimizer, config.training.steps
     optimizer = getattr(torch.optim, options.name)(
-        trained.values(), options.lr, (options.beta1, options.beta2), options.eps, options.weight_decay
+        groups or trained.values(), options.lr, (options.beta1, options.beta2), options.eps, options.weight_decay
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     outcome = Outcome()
-    for batch in whole_batches(config):
-        loss = F.cross_entropy(logits_of(batch).flatten(0, 1), batch.labels.flatten())
+    for batch in batches:
+        loss = loss_of(batch)
         loss.backward()
         outcome.gradients = outcome.gradients or {name: parameter.grad.clone() for name, parameter in trained.items()}
         outcome.norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), config.training.max_norm).item())

@@ -99,8 +99,8 @@ def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
             )
     if policies.objective.owner and policies.cross_entropy_wrappers:
         raise UserError(
-            f"An extension wraps the tokens' cross-entropy, but the loss is "
-            f"{type(policies.objective.owner).__name__}'s, which has no such term. Remove that extension from job.extensions."
+            f"An extension wraps the tokens' cross-entropy, but the loss is {type(policies.objective.owner).__name__}'s"
+            ", which has no such term. Remove that extension from job.extensions."
         )
     if job.config.optimizer.groups and policies.engine.owner and is_outside(policies.engine.owner):
         raise UserError(

@@ -39,12 +39,12 @@ def turn(role, content, **more):
 def read(tmp_path, caplog):
     """Rows to the text of each example with its trained parts in brackets, and the warnings."""
 
-    def read(*rows, kind="chatml", seq_len=2000, **options):
+    def read(*rows, kind="chatml", seq_len=2000, samples=None, **options):
         caplog.clear()
         path = write_rows(tmp_path / "a.jsonl", rows)
         tokenizer = make_tokenizer(kind)
         order = open_training(options_for("sft", path, **options), None, tokenizer, seq_len, 0, {})
-        read.samples = preview(order, tokenizer, len(rows))["samples"]
+        read.samples = preview(order, tokenizer, samples or len(rows))["samples"]
         marked = ([f"[[{s['text']}]]" if s["trained"] else s["text"] for s in x["segments"]] for x in read.samples)
         return list(map("".join, marked)), caplog.text
 
@@ -110,7 +110,7 @@ def test_a_response_that_is_marked_is_only_context(read, mark):
         ({"prompt": [turn("user", "a")], "input": "more", "completion": "b"}, 'column "input"'),
         ({"prompt": "a", "completion": "b", "history": "asthma"}, 'column "history"'),
         ({"prompt": "a", "Completion": "c", "completion": "b"}, r'column "completion \(repeated\)"'),
-        ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, 'column "tools"'),
+        ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, 'does not read "tools"'),
         ({"prompt": "a <|im_end|>", "completion": "b"}, "trained as its letters.*parse_special_tokens"),
         ({"messages": [turn("user", "a"), turn("gpt", "b"), turn("user", "c " * 2000)]}, "follows the last response"),
     ],
@@ -239,8 +239,8 @@ def test_no_piece_of_text_vanishes_unreported(read):
     for seed in range(400):
         draw = random.Random(seed)
         (row, words), name = random_chat(draw), draw.choice(list(TEMPLATES))
-        (text,), warnings = read(row, chat_template=TEMPLATES[name])
-        lost = {names for word, names in words.items() if word not in text}
+        texts, warnings = read(row, chat_template=TEMPLATES[name], samples=3)  # a response may get its own example
+        lost = {names for word, names in words.items() if word not in "".join(texts)}
         for names in lost:
             assert any(name in warnings for name in names), (seed, name, names, json.dumps(row), warnings)
         is_whole = not lost and "<|im_end|>" not in json.dumps(row)
