@@ -102,11 +102,8 @@ def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
             f"An extension wraps the tokens' cross-entropy, but the loss is {type(policies.objective.owner).__name__}'s"
             ", which has no such term. Remove that extension from job.extensions."
         )
-    if job.config.optimizer.groups and policies.engine.owner and is_outside(policies.engine.owner):
-        raise UserError(
-            f"optimizer.groups is set, but the optimizer is the extension {type(policies.engine.owner).__name__}'s, "
-            "which may not know of groups. Remove one of the two."
-        )
+    if job.config.optimizer.groups and (owner := policies.engine.owner) and is_outside(owner):
+        _notice("optimizer.groups", f"holds only if the optimizer of the extension {type(owner).__name__} reads it")
     return policies, outside_owners
 
 

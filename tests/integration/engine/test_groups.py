@@ -46,7 +46,7 @@ def assert_moved_alike(ours, start, theirs, within):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_engine_in_fp32(plain, ranks, tmp_path):
-    on_disk = {"offload.optimizer_state": "disk", "offload.disk_path": str(tmp_path)}
+    on_disk = {"offload.disk_path": str(tmp_path)}
     settings = [{}, STOCK, OFFLOAD | {"offload.resident_layers": 2}, OFFLOAD | on_disk]
     for outcome in train_each([RUN | FP32 | more for more in settings], ranks):
         assert_matches_in_fp32(outcome, plain[1])

@@ -4,6 +4,7 @@ import copy
 import math
 
 import pytest
+import torch
 
 from tests.support.adapters import LORA, SIZES, first_adapter
 from tests.support.families import as_ours
@@ -32,7 +33,8 @@ ONE_AT_A_TIME = {"training.local_batch_size": 1}
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dpo")
-    run = {"model.pretrained": str(save_llama(folder / "model")), "training.local_batch_size": 3}
+    # In bf16, as real models are: the engines round an fp32 weight that lies half way to different sides.
+    run = {"model.pretrained": str(save_llama(folder / "model", dtype=torch.bfloat16)), "training.local_batch_size": 3}
     return SIZES | preference_data(folder) | run | {"optimizer.lr": 3e-5, "training.loss_chunk_tokens": 80}
 
 
@@ -53,7 +55,7 @@ def paper(job):
     ],
 )
 def test_full_training_follows_the_paper(job, paper, ranks, settings):
-    assert paper.losses[0] == pytest.approx(math.log(2)) and paper.losses[-1] < 0.8 * paper.losses[0]
+    assert paper.losses[0] == pytest.approx(math.log(2)) and paper.losses[-1] < 0.85 * paper.losses[0]
     for outcome in train_each([job | FP32 | more for more in settings], ranks):
         assert_matches_in_fp32(outcome, paper)
         for ours, theirs in zip(outcome.figures[1:], paper.figures[1:], strict=True):  # at first, margins are noise

@@ -119,7 +119,9 @@ def test_a_continued_adapter_begins_with_pefts_loss_and_exports_again(tmp_path, 
     expected = F.cross_entropy(theirs(input_ids=batch.inputs).logits.mT, batch.labels)
     assert train(values, ranks=2).losses[0] == pytest.approx(expected.item(), rel=1e-5)
 
-    ((ours,),) = on_ranks(1, _logits_after_training, [values | {"job.dump_folder": str(tmp_path / "run")}], TOKENS % TOKENIZER_SIZE)
+    ((ours,),) = on_ranks(
+        1, _logits_after_training, [values | {"job.dump_folder": str(tmp_path / "run")}], TOKENS % TOKENIZER_SIZE
+    )
     export_checkpoint(newest_checkpoint(tmp_path / "run"), tmp_path / "again")
     again = PeftModel.from_pretrained(load_llama(base), tmp_path / "again")
     assert relative_error(again(input_ids=TOKENS % TOKENIZER_SIZE).logits, ours) < 1e-5

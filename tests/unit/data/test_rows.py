@@ -112,7 +112,11 @@ def test_a_system_column_is_used_and_a_response_of_weight_zero_is_not_trained(tm
         ("a.jsonl", GOOD_LINE + '{"prompt": "a", "completion": ["b"]}', r':2: "completion" must be a JSON list'),
         ("a.jsonl", GOOD_LINE + r'{"prompt": "\ud83d", "completion": "b"}', ":2: .*half of a character"),
         ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', ':1: message 1 has the role "narrator"'),
-        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [1]}]}', ":1: message 1 has a tool call that is no JSON object"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "assistant", "tool_calls": [1]}]}',
+            ":1: message 1 has a tool call that is no JSON object",
+        ),
         ("a.jsonl", '{"messages": "hello"}', "must be a JSON list of messages"),
         ("a.jsonl", '{"text": "a"}', 'training.dataset = "text"'),
         ("a.jsonl", '{"prompt": ' + "[" * 500_000, "nested too deeply"),

@@ -1,5 +1,6 @@
 """`generate`, against transformers' greedy decoding."""
 
+import json
 import subprocess
 import sys
 
@@ -37,14 +38,15 @@ def generate(capsys):
     return run
 
 
-def transformers_text(folder, chat):
+def transformers_text(folder, chat, prompt=PROMPT, system=None):
     from transformers import AutoTokenizer
 
     tokenizer, model = AutoTokenizer.from_pretrained(folder), load_llama(folder)
     if chat:
-        inputs = tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}], add_generation_prompt=True)
+        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     else:
-        inputs = tokenizer(PROMPT)
+        inputs = tokenizer(prompt)
     prompt = inputs["input_ids"]
     new = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[0, len(prompt) :].tolist()
     if torch.isin(torch.tensor(new[-1]), torch.tensor(model.generation_config.eos_token_id)):
@@ -69,6 +71,19 @@ def test_exported_folders_generate_too(base, tmp_path, generate):
     run = save_run(tmp_path / "run", base, lora=True)
     export_checkpoint(run.step_folder, tmp_path / "adapter")
     assert generate(tmp_path / "adapter", "--no-chat") == generate(run.dump_folder) != generate(base, "--no-chat")
+
+
+def test_a_system_message_and_a_file_of_prompts(base, tmp_path, generate, capsys):
+    assert generate(base, "--system", "Be brief.") == transformers_text(base, True, system="Be brief.")
+    prompts = [PROMPT, "An object"]
+    (tmp_path / "lines.txt").write_text("\n\n".join(prompts))
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
+    expected = [{"prompt": each, "completion": transformers_text(base, True, each, "Be brief.")} for each in prompts]
+    for name in ("lines.txt", "rows.jsonl"):
+        flags = ["--prompts-file", str(tmp_path / name), "--system", "Be brief.", "--max-new-tokens", "40"]
+        capsys.readouterr()
+        assert main(["generate", str(base), *flags]) == 0
+        assert list(map(json.loads, capsys.readouterr().out.splitlines())) == expected
 
 
 def test_sampling_follows_the_seed_and_the_temperature(base, generate):
