@@ -1,7 +1,8 @@
 """DPO on a real model: the held-out accuracy and margin, and the device's peak beside plain fine-tuning's.
 
-python benchmarks/preference.py [--section.key value ...]              smollm2_dpo.toml, from the repository's root
-python -m tests.simdevice python benchmarks/preference.py --peaks      on the simulated device, or on a GPU without it
+    python benchmarks/preference.py [--peaks] [--section.key value ...]
+
+It trains smollm2_dpo.toml, from the repository's root. `--peaks` uses the simulated device if there is no GPU.
 """
 
 import argparse
