@@ -12,7 +12,7 @@ PAIRS = 6  # every step has all of them, so the oracle needs no word on the orde
 
 
 def preference_data(folder, count=PAIRS):
-    draw, words = random.Random(0), "the target list of an object is bound to name value and".split()
+    draw, words = random.Random(0), ["the", "target", "list", "of", "an", "object", "is", "bound", "to", "name", "value", "and"]
 
     def text(least, most):
         return " ".join(draw.choices(words, k=draw.randint(least, most)))

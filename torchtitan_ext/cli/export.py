@@ -1,10 +1,9 @@
 """`torchtitan-ext export`: write a run's result as a Hugging Face model or a PEFT adapter."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.folder import best_step, newest_checkpoint, read_newest
+from torchtitan_ext.checkpoint.folder import best_step, newest_checkpoint
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, folder_help: str) -> None:
@@ -39,8 +38,7 @@ def run(args: argparse.Namespace) -> None:
     step = chosen_step(args)
     newest_checkpoint(args.dump_folder, step)  # a mistake is reported before torch loads
 
-    from torchtitan_ext.export import export_checkpoint
+    from torchtitan_ext.export import export_run
 
-    options = {"base": args.base, "base_path": args.base_path, "overwrite": args.overwrite}
-    export = partial(export_checkpoint, output=args.output, merge=args.merge, dtype=args.dtype, **options)
-    read_newest(args.dump_folder, step, export)
+    options = {name: getattr(args, name) for name in ("merge", "dtype", "base", "base_path", "overwrite")}
+    export_run(args.dump_folder, args.output, step=step, **options)

@@ -27,31 +27,40 @@ _REVIEW_FLAVOR = "torchtitan_ext.models.families:review_flavor"
 
 
 def load_config(
-    source: str | Path | None, overrides: Sequence[str] = (), extensions: Sequence[type[Options]] = ()
+    source: str | Path | Mapping[str, Any] | Config | None,
+    overrides: Sequence[str] = (),
+    extensions: Sequence[type[Options]] = (),
+    values: Mapping[str, Any] | None = None,
 ) -> Config:
     """Read a file or shipped config (None for the defaults) with `overrides`, words of a command line, on top.
 
-    Raises one `UserError` that lists every problem.
+    `source` may also be values or a config, and more `values` go on top of all. Raises one `UserError` that lists
+    every problem.
     """
     report = Report()
     flags = read_flags(overrides, report)
     for flag in flags:
         if flag.key == "job.config_file" and (value := read_value(flag, str, report)) is not ...:
             source = value
-    path = None if source is None else find_config(source)
-    settings = [] if path is None else read_settings(path, report)
-    return _resolve([*settings, *(flag for flag in flags if flag.key != "job.config_file")], extensions, path, report)
+    if isinstance(source, Config):
+        path, settings, extensions = source.source, list(source.settings), [type(each) for each in source.extensions]
+    elif source is None or isinstance(source, Mapping):
+        path, settings = None, _as_settings(source or {})
+    else:
+        path = find_config(source)
+        settings = read_settings(path, report)
+    settings += [flag for flag in flags if flag.key != "job.config_file"]
+    return _resolve([*settings, *_as_settings(values or {})], extensions, path, report)
 
 
 def config_from_values(values: Mapping[str, Any], extensions: Sequence[type[Options]] = ()) -> Config:
     """The defaults with `values`, by dotted key, on top."""
-    return _resolve(_as_settings(values), extensions, None, Report())
+    return load_config(values, extensions=extensions)
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """What loading `config` with `values` as further overrides would have given."""
-    extensions = [type(extension) for extension in config.extensions]
-    return _resolve([*config.settings, *_as_settings(values)], extensions, config.source, Report())
+    return load_config(config, values=values)
 
 
 def recorded_config(values: Mapping[str, Any], extensions: Sequence[type[Options]]) -> Config:
@@ -78,7 +87,7 @@ def as_written(config: Config, key: str, value: Any) -> tuple[str, Any]:
 
 
 def _as_settings(values: Mapping[str, Any]) -> list[Setting]:
-    return [Setting(key, value, key) for key, value in flatten(values)]
+    return [Setting(key, str(value) if isinstance(value, Path) else value, key) for key, value in flatten(values)]
 
 
 def _resolve(settings: list[Setting], built_in: Sequence[type[Options]], path: Path | None, report: Report) -> Config:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 NEWEST_TESTED_TORCH = (2, 14)
 
@@ -54,6 +56,12 @@ class FSDPParameter:
         """The shard's shape with the rows that make it equal on all ranks."""
         return self._managed.padded_sharded_param_size
 
+    def laid_out_alike(self, local: Tensor) -> DTensor:
+        """With `local` as this rank's part, of any dtype. `from_local` would move it to the mesh's device."""
+        spec = self._managed.sharded_param._spec
+        spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+        return DTensor(local, spec, requires_grad=False)
+
     def scale_over(self, mesh: DeviceMesh) -> None:
         """Give a wrapper's `fsdp_pre_all_gather` this mesh, over which float8 agrees on a scale."""
         managed = type(self._managed)
@@ -82,10 +90,38 @@ class FSDPGroup:
 
     def __init__(self, module: nn.Module) -> None:
         state = module._get_fsdp_state()  # type: ignore[operator]
+        self._state = state
         groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has just the one
         (self._group,) = [state._fsdp_param_group] if groups is None else groups or [None]
         managed = [] if self._group is None else self._group.fsdp_params
         self.parameters = [FSDPParameter(parameter) for parameter in managed]
+
+    def make_root(self) -> None:
+        """Now, and not at the first forward, which might be that of a module inside."""
+        self._state._lazy_init()
+
+    def prefetch(self) -> None:
+        self._group._prefetch_unshard(self._group, "forward")
+
+    def gather(self) -> None:
+        self._group.unshard()
+        self._group.wait_for_unshard()
+
+    def release(self) -> None:
+        """Free the gathered weights, also if they were prefetched and never used."""
+        if self.has_begun_gather:
+            self._group.wait_for_unshard()
+            self._group._to_sharded()
+
+    def at_end_of_backward(self, hook: Callable[[], None]) -> None:
+        """Call `hook` once the whole model's backward pass is over."""
+        group, finalize = self._group, self._group.finalize_backward
+
+        def finalize_backward() -> None:
+            hook()
+            finalize()
+
+        group.finalize_backward = finalize_backward
 
     def before_gather(self, hook: Callable[[], torch.Event | None]) -> None:
         """Call `hook` before the shards are read, for a prefetch too. The read waits for the event it returns."""

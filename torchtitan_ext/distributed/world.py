@@ -26,6 +26,15 @@ def process_group(device: torch.device, timeout_seconds: float) -> Iterator[None
     if dist.is_initialized():
         yield
         return
+    join_process_group(device, timeout_seconds)
+    yield
+    dist.destroy_process_group()  # not after an error, when it could wait for ranks that are stuck
+
+
+def join_process_group(device: torch.device, timeout_seconds: float) -> None:
+    """For the rest of the process, unless there is one."""
+    if dist.is_initialized():
+        return
     backend, timeout = "gloo", timedelta(seconds=timeout_seconds)
     if device.type != "cpu":  # host tensors still need gloo
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
@@ -35,8 +44,6 @@ def process_group(device: torch.device, timeout_seconds: float) -> Iterator[None
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
     probe_collectives(device, min(timeout_seconds, 120))
-    yield
-    dist.destroy_process_group()  # not after an error, when it could wait for ranks that are stuck
 
 
 def probe_collectives(device: torch.device, timeout_seconds: float) -> None:

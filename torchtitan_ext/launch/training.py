@@ -1,9 +1,10 @@
 """What each rank runs: the trainer, with the planner beside it. Unlike the rest of this package, it imports torch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import with_values
@@ -17,20 +18,29 @@ from torchtitan_ext.training.run import Run, open_run
 from torchtitan_ext.training.trainer import Trainer
 
 
-def train(config: Config, stop_requested: Callable[[], bool] = lambda: False) -> None:
-    """Train as one rank. Once `stop_requested` is true on any rank, all finish the step, save and return."""
+def train(
+    config: Config, stop_requested: Callable[[], bool] = lambda: False, callbacks: Sequence[Callback] = ()
+) -> Path | None:
+    """Train as one rank, and return the last checkpoint.
+
+    Once `stop_requested` is true on any rank, all finish the step, save and return.
+    """
     ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     # The check before the launch could not see what an extension only does to the module.
     check = None if is_fully_described(config) else partial(preflight.check, config, ranks, local_ranks)
     with explaining_out_of_memory(config, "loading the model"), open_run(config, check) as run:
-        PlannedTrainer(run, stop_requested).loop()
+        trainer = PlannedTrainer(run, stop_requested, callbacks)
+        trainer.loop()
+    return trainer.checkpoint
 
 
 class PlannedTrainer(Trainer):
     """Logs the predicted peaks and speed beside the measured ones, and says what to try if memory runs out."""
 
-    def __init__(self, run: Run, stop_requested: Callable[[], bool] = lambda: False) -> None:
-        super().__init__(run, stop_requested, [_Planner(run)])
+    def __init__(
+        self, run: Run, stop_requested: Callable[[], bool] = lambda: False, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        super().__init__(run, stop_requested, [_Planner(run), *callbacks])
 
 
 class _Planner(Callback):

@@ -40,7 +40,12 @@ def return_large_blocks_when_freed() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 4 * 2**20)
         libc.mallopt(trim_threshold, 32 * 2**20)
-        libc.malloc_trim(0)
+    return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = ROOT) -> int:

@@ -45,7 +45,7 @@ class PriorityThreads:
         """Work that has not begun is dropped."""
         for _ in self._threads:
             self._ready.put((-math.inf, next(self._numbers), None, None))
-        for thread in self._threads:
+        for thread in set(self._threads) - {threading.current_thread()}:  # a finalizer may run on any thread
             thread.join()
 
     def _serve(self) -> None:

@@ -74,45 +74,14 @@ def shard_stage(
     # The last block's backward comes next, so freeing it would only mean gathering it again.
     kept_gathered = {"never": blocks, "default": blocks[-1:], "always": []}[reshard_after_forward]
 
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-
     def apply(module: nn.Module, own: list[nn.Module], layer: int | None, reshard: bool) -> ShardedUnit:
-        placement = place(layer)
-        modules = nn.ModuleList(own)
-        own_names = [names[id(parameter)] for parameter in modules.parameters()]
+        placement, modules = place(layer), nn.ModuleList(own)
         for parameter in modules.parameters():
             if parameter.requires_grad and parameter.dtype != placement.dtype:
                 torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to(placement.dtype)))
         # Quantised data must not be cast; the adapters beside it cast themselves.
         as_stored = any(getattr(inner, "gathers_as_stored", False) for inner in modules.modules())
-        precision = MixedPrecisionPolicy(
-            param_dtype=None if as_stored else compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
-        )
-        fully_shard(
-            module,
-            mesh=world.fsdp_mesh,
-            mp_policy=precision,
-            offload_policy=placement.policy,
-            reshard_after_forward=reshard,
-        )
-        sharded, group = cast(FSDPModule, module), FSDPGroup(module)
-        if world.layout.data_ranks > 1:  # the loss is already divided by the whole step's tokens
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
-        for managed in group.parameters:
-            if managed.is_wrapped:  # otherwise each tensor-parallel part would get a float8 scale of its own
-                managed.scale_over(world.weight_mesh)
-        if world.layout.pipeline > 1 and group.parameters:
-            # FSDP2 orders gathers after compute once per forward, but a pipeline runs one backward after another.
-            # A gather could then reuse the memory of float8 scales that the earlier one still reads.
-            group.before_gather(lambda: torch.get_device_module(world.device).current_stream().record_event())
-        name_of = dict(zip(map(id, modules.parameters()), own_names, strict=True))  # FSDP has replaced each one
-        described = [_describe(parameter, name_of[id(parameter.sharded)], world) for parameter in group.parameters]
-        casts = any(
-            managed.is_wrapped or not (as_stored or managed.sharded.dtype == compute_dtype)
-            for managed in group.parameters
-        )
-        return ShardedUnit(sharded, layer, placement, group, described, gathers_as_stored=not casts)
+        return shard_unit(module, model, layer, placement, None if as_stored else compute_dtype, reshard, world)
 
     # A tied matrix must be in one group, so both ends are left to the root, which stays gathered for the step.
     alone = blocks if model.args.tie_embeddings else units
@@ -132,6 +101,40 @@ def shard_stage(
     first = sharded_units[0].module
     first.set_modules_to_backward_prefetch([first])
     return sharded_units
+
+
+def shard_unit(
+    module: nn.Module,
+    model: nn.Module,
+    layer: int | None,
+    placement: Placement,
+    compute_dtype: torch.dtype | None,
+    reshard_after_forward: bool,
+    world: World,
+) -> ShardedUnit:
+    """Of `module`'s parameters, those that are in no unit yet. They are on the meta device, and named by `model`."""
+    fully_shard(
+        module,
+        mesh=world.fsdp_mesh,
+        mp_policy=MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=placement.policy,
+        reshard_after_forward=reshard_after_forward,
+    )
+    sharded, group = cast(FSDPModule, module), FSDPGroup(module)
+    if world.layout.data_ranks > 1:  # whoever takes the step divides, by the step's tokens or by the ranks
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    for managed in group.parameters:
+        if managed.is_wrapped:  # otherwise each tensor-parallel part would get a float8 scale of its own
+            managed.scale_over(world.weight_mesh)
+    if world.layout.pipeline > 1 and group.parameters:
+        # FSDP2 orders gathers after compute once per forward, but a pipeline runs one backward after another.
+        # A gather could then reuse the memory of float8 scales that the earlier one still reads.
+        group.before_gather(lambda: torch.get_device_module(world.device).current_stream().record_event())
+    names = {id(parameter): name for name, parameter in model.named_parameters()}  # FSDP has replaced each one
+    described = [_describe(parameter, names[id(parameter.sharded)], world) for parameter in group.parameters]
+    casts = any(each.is_wrapped or compute_dtype not in (None, each.sharded.dtype) for each in group.parameters)
+    return ShardedUnit(sharded, layer, placement, group, described, gathers_as_stored=not casts)
 
 
 def _describe(parameter: FSDPParameter, name: str, world: World) -> ShardedParameter:

@@ -1,15 +1,30 @@
-"""How the layers above the trainer take part in a run."""
+"""How a user's code, and the layers above the trainer, take part in a run."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from torchtitan_ext.metrics.report import StepReport
+if TYPE_CHECKING:
+    from torchtitan_ext.metrics.report import StepReport
+    from torchtitan_ext.training.trainer import Trainer
 
 Phase = Literal["data", "forward and backward", "the update", "validation", "saving"]
 
 
 class Callback:
-    """Each method is called on every rank."""
+    """Each method is called on every rank. The first three may use `trainer.model`, and ask for a save or a stop."""
+
+    def after_step(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        """With `step`, `loss`, `grad_norm`, `lr`, `tokens_seen`, and the objective's figures."""
+
+    def after_validation(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        """With the same, and `val_loss` and the other held-out figures."""
+
+    def after_save(self, trainer: Trainer, checkpoint: Path) -> None:
+        """The folder is complete. To see to that, an asynchronous save is waited for."""
 
     def around_loop(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -17,4 +32,5 @@ class Callback:
     def around_phase(self, phase: Phase) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def after_report(self, report: StepReport) -> None: ...
+    def after_report(self, report: StepReport) -> None:
+        """At each step that is logged, with its times and memory peaks."""

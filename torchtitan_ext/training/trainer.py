@@ -59,11 +59,23 @@ class Trainer:
         self.run, self.config, self.world, self.engine = run, run.config, run.world, run.built.engine
         self.steps_done, self.tokens_seen = run.start.step, run.start.tokens_seen
         self.model, self.best = LiveModel(run), run.start.best
+        self.checkpoint: Path | None = None  # the last that this trainer saved
         self._stop_requested, self._callbacks = stop_requested, callbacks
         self._since_report: Counter[str] = Counter()
         self._rescue = Rescue(None)
         self._has_untrained_batch = False
         self._saved_step: int | None = None
+        self._requests = {"save": False, "stop": False}
+
+    def request_save(self) -> None:
+        """Before the next step. It is enough that one rank asks."""
+        if not self.run.checkpointer.saves:
+            raise UserError("A callback asks for a save, but saving is off. Set checkpoint.enable.")
+        self._requests["save"] = True
+
+    def request_stop(self) -> None:
+        """Before the next step, with a save if saving is on. It is enough that one rank asks."""
+        self._requests["stop"] = True
 
     def step(self) -> StepResult:
         step, built = self.steps_done + 1, self.run.built
@@ -190,11 +202,19 @@ class Trainer:
         return f"Step {self.steps_done} is saved, and the run resumes from there."
 
     def save(self, last: bool = False) -> Path | None:
+        checkpointer, is_new = self.run.checkpointer, self._saved_step != self.steps_done
         with self._phase("saving"):
-            if self.run.checkpointer.saves:  # on every rank, and not only on those that have something to write
+            if checkpointer.saves:  # on every rank, and not only on those that have something to write
                 self.engine.wait()
                 self._saved_step = self.steps_done
-            return self.run.checkpointer.save(self.engine, self._progress(), last)
+            path = checkpointer.save(self.engine, self._progress(), last)
+            self.checkpoint = path or self.checkpoint
+        listeners = [each for each in self._callbacks if type(each).after_save is not Callback.after_save]
+        if path and is_new and listeners:
+            checkpointer.wait()
+            for callback in listeners:
+                callback.after_save(self, path)
+        return path
 
     def _progress(self) -> Progress:
         return Progress(self.steps_done, self.tokens_seen, self.run.feed.state_dict(), self.best)
@@ -240,28 +260,18 @@ class Trainer:
         is_looked_at = step in (1, self.run.total_steps) or step % config.validation.freq == 0
         held_out = self.evaluate() if is_looked_at and self.run.held_out is not None else {}
         report = self._report(result, held_out) if held_out or reporter.is_due(step) else None
-        saves = result.save
         if held_out:
             self.best = after_validation(self.best, step, held_out["val_loss"], config.validation)
-            if config.checkpoint.keep_best and self.best and self.best.step == step:
-                is_saved_anyway = saves or result.stop or self.is_finished
-                self.best, saves = replace(self.best, is_extra_save=not is_saved_anyway), True
         with self._rescue.around_own_work():
             if report is not None:
                 reporter.report(report)
-                for callback in self._callbacks:
-                    callback.after_report(report)
+            self._tell_callbacks(result, report, held_out)
             profiler.step(step)
         if is_looked_at and config.validation.sample_prompts:
             with self._phase("validation"):
                 log_samples(self.model, config.validation, step)
-        if result.stop and not self.is_finished:
-            outcome = "Run the same command to go on" if self.save() else "Nothing was saved: saving is off"
-            logger.info(f"Stopped after step {step}. {outcome}.")
-        if result.stop or self.is_finished:
+        if not self._save_and_go_on(result, was_validated=bool(held_out)):
             return False
-        if saves:
-            self.save()
         with self._rescue.around_own_work():
             self._wait_for_next_batch()
         if step == self.run.start.step + 1:
@@ -269,6 +279,36 @@ class Trainer:
         if step % config.training.gc_freq == 0:
             gc.collect()  # a collection on one rank stalls the others, so all collect at the same steps
         return True
+
+    def _tell_callbacks(self, result: StepResult, report: StepReport | None, held_out: Mapping[str, float]) -> None:
+        metrics = {"step": self.steps_done, "loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr}
+        metrics |= {"tokens_seen": self.tokens_seen, **result.figures}
+        for callback in self._callbacks:
+            callback.after_step(self, metrics)
+            if held_out:
+                callback.after_validation(self, {**metrics, **held_out})
+            if report is not None:
+                callback.after_report(report)
+
+    def _save_and_go_on(self, result: StepResult, was_validated: bool) -> bool:
+        """The last step is left for `_finish` to save."""
+        step, asked = self.steps_done, self._agree_on_requests()
+        saves, stops = result.save or asked["save"], result.stop or asked["stop"]
+        if was_validated and self.config.checkpoint.keep_best and self.best and self.best.step == step:
+            self.best, saves = replace(self.best, is_extra_save=not (saves or stops or self.is_finished)), True
+        if self.is_finished:
+            return False
+        if saves or stops:
+            is_saved = self.save() is not None
+            if stops or self._agree_on_requests()["stop"]:
+                outcome = "Run the same command to go on" if is_saved else "Nothing was saved: saving is off"
+                logger.info(f"Stopped after step {step}. {outcome}.")
+                return False
+        return True
+
+    def _agree_on_requests(self) -> dict[str, bool]:
+        own, self._requests = self._requests, dict.fromkeys(self._requests, False)
+        return {name: any(by_rank) for name, by_rank in self.world.gather(**own).items()}
 
     def _wait_for_next_batch(self) -> None:
         with self._phase("data"):

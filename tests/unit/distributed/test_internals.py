@@ -14,7 +14,7 @@ from torchtitan_ext.distributed import internals
 
 GROUP = """
     fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
-    _wait_all_gather_streams_on_event is_unsharded
+    _wait_all_gather_streams_on_event is_unsharded finalize_backward _to_sharded _prefetch_unshard
 """
 PARAMETER = """
     sharded_param unsharded_param sharded_size padded_sharded_param_size to_sharded_dtensor

@@ -50,13 +50,15 @@ DISK_THREADS = 8
 class FastSettings:
     resident: frozenset[int | None]  # the layers whose state stays on the device; None is embedding and output
     compact: bool
-    one_backward_per_step: bool  # otherwise gradients wait for each other, in fp32
+    one_backward_per_step: bool  # as a rule; otherwise the host keeps gradients in fp32
     disk_path: Path | None
     overlap_update: bool
     disk_setting: str = "the folder"  # what messages call `disk_path`
     updates_during_backward: bool = False
     is_streamed: Callable[[str], bool] | None = None  # which frozen parameters of an offloaded block are on the disk
     base_settings: Mapping[str, Any] = field(default_factory=dict)  # that bear on their values, beside their source
+    threads: int | None = None  # for the update, if not torch's number
+    ranks_may_differ: bool = False  # in which parameters get a gradient, as under a mixture of experts
 
 
 class FastEngine:
@@ -67,20 +69,26 @@ class FastEngine:
         world: World,
         settings: FastSettings,
         host_memory: HostMemory,
+        fill: Callable[[UnitState], None] | None = None,
     ) -> None:
+        """`fill` gets each unit before the next is allocated, so it can free the weights that it has copied in."""
         self.shards: Sequence[Shard] = [parameter.shard for unit in units for parameter in unit.parameters]
         self.updates_done = 0
         self._options, self._settings, self._device = options, settings, world.device
         self._file = None if settings.disk_path is None else self._open_state_file(settings.disk_path, units)
         self._base = self._open_disk_base(units, host_memory)
         self.streamed: Mapping[str, Tensor] = self._base.shards if self._base else {}
-        self.states = [self._allocate(unit, host_memory) for unit in units]
+        self.states: list[UnitState] = []
+        for unit in units:
+            self.states.append(self._allocate(unit, host_memory))
+            if fill is not None:
+                fill(self.states[-1])
         self._state_of = {p.shard.name: state for state in self.states for p in state.unit.parameters}
         is_early = settings.updates_during_backward
-        threads = DISK_THREADS if self._file else max(1, torch.get_num_threads() - is_early)  # one launches kernels
+        threads = max(1, (settings.threads or torch.get_num_threads()) - is_early)  # one launches kernels
         on_host = [state for state in self.states if not state.resident]
-        self.host = HostUpdate(on_host, threads, is_early, world.device, host_memory)
-        self._gradients = GradientReducer(self.states, world, self.host)
+        self.host = HostUpdate(on_host, DISK_THREADS if self._file else threads, is_early, world.device, host_memory)
+        self._gradients = GradientReducer(self.states, world, self.host, settings.ranks_may_differ)
 
         self._uploads = SideStream(world.device)
         for state in self.states:
@@ -156,6 +164,9 @@ class FastEngine:
     def read(self, shard: Shard, field: Field, chunk: Box) -> Tensor:
         return self._settled(shard, to_write=False).read(shard, field, chunk)
 
+    def view(self, shard: Shard, field: Field) -> Tensor:
+        return self._settled(shard, to_write=False).view(shard, field)
+
     def write(self, shard: Shard, field: Field, chunk: Box, values: Tensor) -> None:
         self._settled(shard, to_write=True).write(shard, field, chunk, values)
 
@@ -171,10 +182,18 @@ class FastEngine:
     def squared_gradient_norm(self) -> Tensor:
         return self._gradients.squared_norm()
 
+    @property
+    def names_with_gradients(self) -> Collection[str]:
+        """Of this rank, in this step."""
+        return self._gradients.received
+
     def update(self, lr: float, gradient_scale: float) -> None:
+        self.take(AdamStep.with_groups(self._options, self.updates_done + 1, lr, gradient_scale))
+
+    def take(self, step: AdamStep) -> None:
+        """`update`, for a caller that keeps the rates and the counts itself."""
         self._gradients.end_step()
         self.updates_done += 1
-        step = AdamStep.with_groups(self._options, self.updates_done, lr, gradient_scale)
         self.host.finish_step(step)
         for state in self.states:
             if state.resident and state.weights.is_cpu:  # with no GPU, these take the host's kernels too

@@ -5,6 +5,7 @@ adds later micro-batches on the host with blocking copies. So gradients are take
 they appear, and FSDP2 finds none.
 """
 
+from collections import Counter
 from functools import partial
 
 import torch
@@ -20,12 +21,21 @@ from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.optim.norm import squared_norm
 
+# A bf16 sum is rounded by each backward pass that adds to it. So many roundings stay within the gradients' own error.
+# Later passes keep what they round off, in a second buffer.
+ROUNDED_PASSES = 4
+
 
 class GradientReducer:
-    def __init__(self, states: list[UnitState], world: World, host: HostUpdate | None = None) -> None:
+    def __init__(
+        self, states: list[UnitState], world: World, host: HostUpdate | None = None, ranks_may_differ: bool = False
+    ) -> None:
+        self.received: set[str] = set()  # the parameters that have a gradient of this step
         self._device, self._host = world.device, host
         self._shard_group, self._replicate_group = world.group("shard"), world.group("replicate")
         self._has_peers = world.layout.data_ranks > 1
+        self._reduces_zeros = ranks_may_differ and self._has_peers  # since a peer may have a gradient
+        self._passes: Counter[UnitState] = Counter()
         self._stream = SideStream(world.device)
         self._sums = {state: UnitSum(state, world.layout.shard, world.device) for state in states if state.numel}
         self._squared_norms: dict[UnitState, Tensor] = {}  # of the buffers that have a gradient of this step
@@ -37,12 +47,13 @@ class GradientReducer:
     def _intercept(self, state: UnitState) -> None:
         for parameter in state.trained:
             gathered, total = parameter.fsdp.gathered, ParameterSum(self._sums[state], parameter)
-            gathered.register_post_accumulate_grad_hook(partial(self._add, total))
+            gathered.register_post_accumulate_grad_hook(partial(self._add, parameter.shard.name, total))
             if uses_twin("gradient_sum", self._device):
                 gathered.gradient_sum = total  # type: ignore[attr-defined]
 
     @torch.no_grad()
-    def _add(self, total: ParameterSum, gathered: nn.Parameter) -> None:
+    def _add(self, name: str, total: ParameterSum, gathered: nn.Parameter) -> None:
+        self.received.add(name)
         gradient, gathered.grad = gathered.grad, None
         if isinstance(gradient, DTensor) and isinstance(gathered, DTensor):
             gradient = gradient.redistribute(placements=gathered.placements).to_local()
@@ -51,7 +62,9 @@ class GradientReducer:
 
     @torch.no_grad()
     def _reduce(self, state: UnitState) -> None:
-        if self._sums[state].is_empty or (state.gradient_is_sum and not self._has_peers):
+        if self._sums[state].is_empty and not self._reduces_zeros:
+            return
+        if state.gradient_is_sum and not self._has_peers:
             return  # with nowhere to go, the sum stays for the step's later passes to add to
         if self._host is not None:
             self._host.make_room(state)
@@ -74,10 +87,17 @@ class GradientReducer:
             self._host.on_its_way(state, self._landed)
 
     def _store(self, state: UnitState, reduced: Tensor) -> None:
-        if state in self._squared_norms:  # an earlier backward of this step left its part, in fp32
+        passes, is_rounded = self._passes[state], state.gradient.dtype != reduced.dtype
+        self._passes[state] += 1
+        if passes:
             reduced += state.gradient.to(self._device, non_blocking=True)
+        if is_rounded and passes > ROUNDED_PASSES:
+            reduced += state.gradient_remainder.to(self._device, non_blocking=True)
         self._squared_norms[state] = squared_norm(reduced[: state.counted_numel])
-        state.gradient.copy_(reduced.to(state.gradient.dtype), non_blocking=True)
+        stored = reduced.to(state.gradient.dtype)
+        state.gradient.copy_(stored, non_blocking=True)
+        if is_rounded and passes >= ROUNDED_PASSES:
+            state.gradient_remainder.copy_(reduced.sub_(stored).to(stored.dtype), non_blocking=True)
 
     def squared_norm(self) -> Tensor:
         self._settle()
@@ -90,9 +110,13 @@ class GradientReducer:
         self._settle()
         if self._landed is not None:
             self._landed.synchronize()
-        self._squared_norms.clear()
+        for of_this_step in (self._squared_norms, self._passes, self.received):
+            of_this_step.clear()
 
     def _settle(self) -> None:
+        for state, total in self._sums.items():
+            if not total.is_empty:  # its weights were used outside of its module's forward
+                self._reduce(state)
         self._stream.drain()
         for state, total in self._sums.items():
             if state.gradient_is_sum and not len(state.gradient):

@@ -1,6 +1,7 @@
 """One unit's weights, gradient and optimizer state, as flat arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.engine.fast.host_memory import HostMemory
-from torchtitan_ext.engine.fast.state_store import StateStore
+from torchtitan_ext.engine.fast.state_store import InMemory, StateStore
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.optim.adam import AdamStep, EarlyPass
 from torchtitan_ext.optim.formats import Compact, Format, Split
@@ -64,7 +65,7 @@ class UnitState:
         held_apart = not resident and not unit.placement.on_host
         self.device_copy = zeros(self.numel, unit.placement.dtype, on_host=False) if held_apart else None
         self.device_copy_is_stale = False
-        self._format = format
+        self._format, self._zeros = format, zeros
         self._store = make_store(format.state_dtypes, self.numel)
 
         self._frozen: dict[str, Tensor] = {}
@@ -78,6 +79,11 @@ class UnitState:
             dtype, on_host = parameter.fsdp.sharded.dtype, unit.placement.on_host
             self._frozen[name] = zeros(numel, dtype, on_host) if memory is None else memory
             parameter.fsdp.adopt(self._frozen[name])
+
+    @cached_property
+    def gradient_remainder(self) -> Tensor:
+        """What rounding has taken off `gradient`. Only a step of many backward passes has one."""
+        return self._zeros(self.numel, self.gradient.dtype, on_host=not self.resident)
 
     def update(self, chunk: slice, step: AdamStep) -> None:
         for part, name in self._runs(chunk, step):
@@ -126,6 +132,14 @@ class UnitState:
             with self._store.window(flat, modify=False) as state:
                 values.view(-1)[part] = self._format.read(field, self.weights[flat], state)
         return values
+
+    def view(self, shard: Shard, field: Field) -> Tensor:
+        """All of a trained shard, as `read` gives it. It is no copy if the state is in memory and in fp32."""
+        if isinstance(self._format, Compact) or not isinstance(self._store, InMemory):
+            return self.read(shard, field, shard.box)
+        flat = slice(start := self.starts[shard.name], start + shard.box.numel)
+        with self._store.window(flat, modify=False) as state:
+            return self._format.read(field, self.weights[flat], state).view(shard.box.sizes)
 
     def write(self, shard: Shard, field: Field, chunk: Box, values: Tensor) -> None:
         values = values.reshape(-1)

@@ -1,0 +1,124 @@
+"""`train` and `plan` as functions. They do what the commands do, in the caller's process."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.load import load_config
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.extension import check_dataset_names
+from torchtitan_ext.extensions import BUILT_IN
+from torchtitan_ext.launch.environment import allocator_defaults
+from torchtitan_ext.launch.logs import logging_ranks, start_logging
+from torchtitan_ext.machine.sizes import parse_size
+from torchtitan_ext.planner import preflight
+from torchtitan_ext.planner.known_models import model_to_plan
+from torchtitan_ext.planner.machine import describe_machine
+from torchtitan_ext.planner.plan import Plan, make_plan
+from torchtitan_ext.planner.tracer import Tracer
+from torchtitan_ext.planner.workload import Workload
+from torchtitan_ext.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from torchtitan_ext.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# A file or a shipped config's name, or values by dotted key or in nested tables.
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+# Values likewise, or the words of a command line.
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    metrics: list[dict[str, float]]  # of each step that this call trained, as callbacks get them
+    checkpoint: Path | None  # the last step's folder, if saving is on
+
+
+def train(config: ConfigSource, overrides: Overrides = (), callbacks: Sequence[Callback] = ()) -> TrainResult:
+    """Run a job on one device, or as one of torchrun's ranks. It resumes from its dump folder, as the command does."""
+    if strangers := [each for each in callbacks if not isinstance(each, Callback)]:
+        raise UserError(f"callbacks has {strangers[0]!r}. Each must be an instance of a torchtitan_ext.Callback class.")
+    ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    if not logger.hasHandlers():  # a program that has set up its logging keeps that
+        is_shown = int(os.environ.get("RANK", 0)) in logging_ranks(ranks)
+        start_logging(level=logging.INFO if is_shown else logging.ERROR)
+    job = _fitted(_load(config, overrides), ranks, local_ranks)
+    os.environ.update(allocator_defaults(os.environ))
+
+    from torchtitan_ext.distributed.world import join_process_group
+    from torchtitan_ext.launch import training
+    from torchtitan_ext.machine.device import select_device
+
+    if ranks > 1:  # for good: torchrun's ranks cannot meet again, as a second call would need
+        device = select_device(job.job.device, int(os.environ.get("LOCAL_RANK", 0)))
+        join_process_group(device, job.comm.init_timeout_seconds)
+    history = _History()
+    checkpoint = training.train(job, callbacks=[history, *callbacks])
+    return TrainResult(history.steps, checkpoint)
+
+
+def plan(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    gpus: int | None = None,
+    gpu: str | None = None,
+    gpu_memory: str | int | None = None,
+    host_memory: str | int | None = None,
+    cores: int | None = None,
+    nodes: int = 1,
+) -> Plan:
+    """Predict a job's memory and step time on this machine, or on one that is described. Sizes are bytes or "24GiB"."""
+    job = _load(config, overrides)
+    gpu_bytes, host_bytes = (parse_size(size) if isinstance(size, str) else size for size in (gpu_memory, host_memory))
+    amounts = {"gpus": gpus, "gpu_memory": gpu_bytes, "host_memory": host_bytes, "cores": cores, "nodes": nodes}
+    for name, amount in amounts.items():
+        if amount is not None and amount < 1:
+            raise UserError(f"{name} is {amount}. It must be at least 1, or left out.")
+    machine = describe_machine(job.job.device, gpus, gpu, gpu_bytes, host_bytes, nodes, cores)
+    with Tracer() as tracer:
+        return make_plan(tracer, Workload(job, model_to_plan(job), machine.ranks), machine)
+
+
+def _load(source: ConfigSource, overrides: Overrides) -> Config:
+    if isinstance(overrides, str):
+        raise UserError(
+            'overrides is one string. Give values by key, such as {"training.steps": 5}, or a list of words.'
+        )
+    values, words = (overrides, ()) if isinstance(overrides, Mapping) else ({}, overrides)
+    base = source if isinstance(source, Config | Mapping) else Path(source)
+    config = load_config(base, words, BUILT_IN, values)
+    for notice in config.notices:
+        logger.warning(f"{notice.key}: {notice.message}")
+    return config
+
+
+def _fitted(config: Config, ranks: int, local_ranks: int) -> Config:
+    """What the launcher settles before it starts the ranks."""
+    check_dataset_names(config)
+    if ranks > 1 and config.planning.auto:
+        raise UserError("Under torchrun each rank would choose for itself, so offload.auto is refused. Use `fit` once.")
+    if ranks == 1:
+        choose = preflight.fitting_overrides if config.planning.auto else preflight.recomputing_overrides
+        config = load_config(config, choose(config, 1), BUILT_IN)
+    preflight.check(config, ranks, local_ranks)
+    return config
+
+
+class _History(Callback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def after_step(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        self.steps.append(dict(metrics))
+
+    def after_validation(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        self.steps[-1] |= metrics
