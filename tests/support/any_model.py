@@ -19,7 +19,7 @@ ARCHITECTURES = {
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},  # tied, with learned positions
     "gpt_neox": {"intermediate_size": 50},
     "olmo2": {"intermediate_size": 50},  # whose RoPE stays in fp32
-    "mixtral": {"intermediate_size": 25, "num_key_value_heads": 2, "num_local_experts": 5},
+    "mixtral": {"intermediate_size": 24, "num_key_value_heads": 2, "num_local_experts": 5},
     "t5": {"d_ff": 50, "d_kv": 8, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": 0},
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from tests.support.training import descend_plainly
 
 PAIRS = 6  # every step has all of them, so the oracle needs no word on the order or the packing
+WORDS = "the target list of an object is bound to name value and"
 
 
 def preference_data(folder, count=PAIRS):
-    draw, words = random.Random(0), ["the", "target", "list", "of", "an", "object", "is", "bound", "to", "name", "value", "and"]
+    draw, words = random.Random(0), WORDS.split()
 
     def text(least, most):
         return " ".join(draw.choices(words, k=draw.randint(least, most)))
@@ -34,7 +36,7 @@ def tuned_by_the_paper(config, model, reference):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(config.model.pretrained)
-    with open(config["training.dataset_path"]) as file:
+    with Path(config["training.dataset_path"]).open() as file:
         rows, figures = list(map(json.loads, file)), []
 
     def log_prob(model, row, side):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan_ext.any_model.mistakes import AbsentGradient, reserve_for
-from torchtitan_ext.any_model.weights import Original, own_part, whole_weight
+from torchtitan_ext.any_model.weights import Original, for_state_dict, own_part, whole_weight
 from torchtitan_ext.any_model.wiring import release
 from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.distributed.world import World
@@ -19,7 +19,7 @@ from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.norm import clip_scale
-from torchtitan_ext.optim.state import FIELDS
+from torchtitan_ext.optim.state import FIELDS, Field
 from torchtitan_ext.parallel.fsdp import ShardedParameter
 
 
@@ -55,8 +55,12 @@ class OffloadedAdamW(torch.optim.Optimizer):
         self.grad_norm: float | None = None  # of the last step, before clipping
         self._model, self._originals, self._engine, self._world = model, originals, engine, world
         self._units = [state.unit for state in engine.states]
-        self._parameters = {each.fsdp.sharded: each for unit in self._units for each in unit.parameters}
-        self._successors = {originals[each.shard.name].parameter: new for new, each in self._parameters.items()}
+        self._parameters: dict[Tensor, ShardedParameter] = {
+            each.fsdp.sharded: each for unit in self._units for each in unit.parameters
+        }
+        self._successors: dict[Tensor, Tensor] = {
+            originals[each.shard.name].parameter: new for new, each in self._parameters.items()
+        }
         self._trained = [each for each in model.parameters() if each.requires_grad]
         self._rank_weight = 1 / world.layout.ranks if averages_over_ranks else 1.0
         self._measured: tuple[float, set[str]] | None = None
@@ -160,11 +164,9 @@ class OffloadedAdamW(torch.optim.Optimizer):
         members = (zip(saved["params"], own["params"], strict=True) for saved, own in pairs)
         return {number: self._parameters[parameter] for group in members for number, parameter in group}
 
-    def _saved(self, parameter: ShardedParameter, field: Any) -> Tensor:
-        values = self._engine.view(parameter.shard, field)
-        if self._world.layout.ranks > 1:
-            return parameter.fsdp.laid_out_alike(values)
-        return values.view(self._originals[parameter.shard.name].shape)
+    def _saved(self, parameter: ShardedParameter, field: Field) -> Tensor:
+        values, original = self._engine.view(parameter.shard, field), self._originals[parameter.shard.name]
+        return for_state_dict(values, parameter, original, self._world.layout.ranks)
 
     def _after_backward(self) -> None:
         self._measured = None

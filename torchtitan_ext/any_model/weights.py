@@ -111,6 +111,14 @@ def _broadcast(values: Tensor | None, chunk: Box, source: int, world: World) -> 
     return on_device
 
 
+def for_state_dict(part: Tensor, parameter: ShardedParameter, original: Original, ranks: int) -> Tensor:
+    """This rank's `part`, not copied: a plain tensor on one rank, and a DTensor on several."""
+    # With a storage of its own. `torch.save` would write the whole unit's, and fails on a DTensor at an offset.
+    start = int(part.storage_offset()) * part.itemsize
+    alone = part.new_empty(0).set_(part.untyped_storage()[start : start + part.nbytes], 0, part.shape, part.stride())
+    return alone.view(original.shape) if ranks == 1 else parameter.fsdp.laid_out_alike(alone)
+
+
 def own_part(given: Tensor, shard: Shard) -> Tensor | None:
     """This rank's rows of a whole tensor or of a DTensor. None if it has another shape."""
     if (tuple(given.shape) or (1,)) != shard.full_shape:
@@ -125,8 +133,8 @@ def serve_state_dict(parameter: ShardedParameter, original: Original, engine: Fa
 
     def give(leaf: str, _: nn.Module, state_dict: dict[str, Any], prefix: str, *__: object) -> None:
         engine.host.await_all()
-        if ranks == 1 and (held := state_dict.get(prefix + leaf)) is not sharded and isinstance(held, DTensor):
-            state_dict[prefix + leaf] = held.to_local().view(original.shape)
+        if (held := state_dict.get(prefix + leaf)) is not sharded and isinstance(held, DTensor):
+            state_dict[prefix + leaf] = for_state_dict(held.to_local(), parameter, original, ranks)
 
     @torch.no_grad()
     def take(leaf: str, _: nn.Module, state_dict: dict[str, Any], prefix: str, *__: object) -> None:

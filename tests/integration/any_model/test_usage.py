@@ -116,7 +116,7 @@ def _save_and_generate(folder, kind):
         if kind == "peft":
             from peft import PeftModel
 
-            again = PeftModel.from_pretrained(transformers_model("gpt_neox"), saved)
+            again = PeftModel.from_pretrained(transformers_model("gpt_neox"), saved, torch_device="cpu")
         else:
             again = type(transformers_model(kind)).from_pretrained(saved)
             assert again.config.architectures == [type(again).__name__]
@@ -169,7 +169,7 @@ def _make_mistakes():
         with pytest.warns(UserWarning, match="clip_grad_norm_ .* no effect"):
             norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM, foreach=foreach)
         assert norm.item() == pytest.approx(
-            nn.utils.get_total_norm([each.grad for each in plain.parameters()]), rel=1e-5
+            nn.utils.get_total_norm([each.grad for each in plain.parameters()]).item(), rel=1e-5
         )
     with pytest.raises(UserError, match="gradients of an offloaded model are in its optimizer"):
         nn.utils.clip_grad_value_(model.parameters(), 1.0)
@@ -178,7 +178,7 @@ def _make_mistakes():
             other.step()
     with pytest.raises(UserError, match="offloaded already"):
         offload(model)
-    with pytest.raises(UserError, match="cannot become torch.float16"):
+    with pytest.raises(UserError, match=r"cannot become torch\.float16"):
         model.half()
     assert model.to(device) is model and next(model.parameters()).to_local().is_cpu
 
