@@ -19,7 +19,7 @@ from typing import Any
 
 import gpu_kernels
 from gpu_offload import OFFLOAD, TINY, accelerator_name, ours
-from gpu_peers import HAS_LIGER, deepspeed_offload, transformers_with_peft
+from gpu_peers import HAS_LIGER, deepspeed_offload, transformers_with_offload_model, transformers_with_peft
 from harness import Measurement, in_new_process
 
 from torchtitan_ext.machine.sizes import GIB
@@ -63,6 +63,17 @@ def jobs() -> dict[str, tuple[dict[str, Any], list[Arm]]]:
                 Arm("ours, all offloaded, during_backward", values=OFFLOAD | {"offload.update": "during_backward"}),
                 Arm("ours, no offload", target=0.9),
                 Arm("ours, all offloaded, after_backward", values=OFFLOAD | {"offload.update": "after_backward"}),
+            ],
+        ),
+        "transformers' 3B in full, 2 x 2,048": (
+            {"model.flavor": "3B", "training.local_batch_size": 2, "training.seq_len": 2048},
+            [
+                Arm(
+                    f"offload_model{liger}",
+                    partial(transformers_with_offload_model, liger=HAS_LIGER),
+                    needs=("transformers",),
+                ),
+                Arm(f"DeepSpeed ZeRO-Offload{liger}", deepspeed, target=2, needs=("deepspeed", "transformers")),
             ],
         ),
         "3B in full, 4 x 8,192": (

@@ -9,10 +9,11 @@ import torch
 from harness import TIMED_STEPS, Measurement, time_steps
 from torch import Tensor, nn
 
+from torchtitan_ext import offload_model
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.extensions import BUILT_IN
-from torchtitan_ext.machine.device import select_device
+from torchtitan_ext.machine.device import select_device, take_memory_peaks
 from torchtitan_ext.models.source import architecture
 
 HAS_LIGER = find_spec("liger_kernel") is not None
@@ -80,6 +81,22 @@ def transformers_with_peft(values: dict[str, Any], liger: bool = False) -> Measu
         for _ in range(config.training.micro_batches(1)):
             model(tokens, labels=tokens).loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return time_steps(step, TIMED_STEPS, device)
+
+
+def transformers_with_offload_model(values: dict[str, Any], liger: bool = False) -> Measurement:
+    """Our engine under the model that DeepSpeed gets."""
+    config, device = config_from_values(values, BUILT_IN), select_device("auto", 0)
+    model = _llama(config, device, liger).cpu()  # random weights are quicker to draw on the device
+    tokens, optimizer = _tokens(config, model, device), offload_model(model, lr=1e-5, max_norm=1.0)
+    take_memory_peaks(device)
+
+    def step() -> None:
+        for _ in range(config.training.micro_batches(1)):
+            model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

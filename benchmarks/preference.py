@@ -2,12 +2,13 @@
 
     python benchmarks/preference.py [--peaks] [--section.key value ...]
 
-It trains smollm2_dpo.toml, from the repository's root. `--peaks` uses the simulated device if there is no GPU.
+It trains smollm2_dpo.toml, from the repository's root. `--peaks` needs a GPU, or the simulated device.
 """
 
 import argparse
 from typing import Any
 
+from gpu_offload import accelerator_name
 from harness import in_new_process, trainer_for
 
 from torchtitan_ext.config.load import load_config
@@ -42,6 +43,8 @@ def main() -> None:
     config = load_config("smollm2_dpo.toml", overrides, BUILT_IN)
     values = {key: config[key] for key in config.given_keys - {"job.dump_folder", "dpo.beta"}}
     if args.peaks:
+        if in_new_process(accelerator_name) is None:
+            parser.exit(1, "--peaks needs an accelerator, and torch finds none.\n")
         dpo, plain = (in_new_process(device_peak_bytes, values | more) for more in ({}, PLAIN))
         print(f"Device peak: {format_size(dpo)} for DPO, {format_size(plain)} for plain, {dpo / plain:.3f} times")
         return

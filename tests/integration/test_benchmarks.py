@@ -64,7 +64,7 @@ def test_every_row_of_the_gpu_benchmark_runs_on_the_simulated_device():
     simdevice.require()
     result = run("gpu.py", "--tiny", environment=simdevice.environment(2**30))
     ran = [row for row in result["steps"] if not row.get("error", "").startswith("not installed")]
-    assert len(ran) >= 9 and all(row["ours_over_this"] > 0 for row in ran)
+    assert len(ran) >= 10 and all(row["ours_over_this"] > 0 for row in ran)
     assert [row for row in result["kernels"] if {type(row["ours"]), type(row["reference"])} != {float}] == []
 
 

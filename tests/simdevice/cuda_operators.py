@@ -40,8 +40,14 @@ def _scaled_mm(a, b, a_scale, b_scale, bias=None, scale_result=None, out_dtype=N
     return ((a.float() * a_scale) @ (b.float() * b_scale)).to(out_dtype or a.dtype)
 
 
-with warnings.catch_warnings(action="ignore"):  # that the CPU's own kernel, which takes any size, is replaced
+def _histc(values, bins=100, min=0, max=0):
+    """CUDA's takes integers too, and mixtures of experts count on that."""
+    return torch.histc(values.double(), bins, min, max, out=torch.empty(bins, dtype=torch.float64)).to(values.dtype)
+
+
+with warnings.catch_warnings(action="ignore"):  # that the CPU's own kernels are replaced
     _cuda_only("_scaled_mm")(_scaled_mm)
+    _cuda_only("histc")(_histc)
 
 
 def _examples(q, starts, key_starts, longest, longest_key):

@@ -30,7 +30,10 @@ def transformers_model(kind, **config):
     torch.manual_seed(0)
     settings = SIZES | ARCHITECTURES[kind] | ({"pad_token_id": 2} if kind == "t5" else {}) | config
     auto = AutoModelForSeq2SeqLM if kind == "t5" else AutoModelForCausalLM
-    return auto.from_config(AutoConfig.for_model(kind, **settings), attn_implementation="eager")
+    model = auto.from_config(AutoConfig.for_model(kind, **settings), attn_implementation="eager")
+    for parameter in model.parameters():  # as real weights are: torch rounds one that lies half way to another side
+        parameter.data = parameter.data.bfloat16().float()
+    return model
 
 
 def checkpointed(kind, is_reentrant):

@@ -102,6 +102,7 @@ def _host_bytes(layers, options):
     count, optimizer = sum(each.numel() for each in model.parameters()), offload(model, **BF16, **options)
     peak = peak_resident_bytes()
     train_steps(model, optimizer, range(1), passes=4)
+    optimizer.wait()
     held = resident_bytes()
     del model, optimizer
     return count, peak, held, resident_bytes()
@@ -111,4 +112,5 @@ def _host_bytes(layers, options):
 def test_the_host_holds_the_model_once_and_lets_go_of_it(options, size):
     (few,), (many,) = (on_ranks(1, _host_bytes, layers, options, device="sim") for layers in (2, 14))
     count, *added_bytes = (more - less for less, more in zip(few, many, strict=True))
-    assert [each / count for each in added_bytes] == pytest.approx([size, size, 0], abs=0.5)  # the original has 4
+    # The heap's noise is some 20 MB, or half a byte. The original weights would add 4, and fp32 gradients 2.
+    assert [each / count for each in added_bytes] == pytest.approx([size, size, 0], abs=1)

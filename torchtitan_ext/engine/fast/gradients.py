@@ -5,6 +5,7 @@ adds later micro-batches on the host with blocking copies. So gradients are take
 they appear, and FSDP2 finds none.
 """
 
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -38,6 +39,7 @@ class GradientReducer:
         self._passes: Counter[UnitState] = Counter()
         self._stream = SideStream(world.device)
         self._sums = {state: UnitSum(state, world.layout.shard, world.device) for state in states if state.numel}
+        self._totals: dict[str, ParameterSum] = {}
         self._squared_norms: dict[UnitState, Tensor] = {}  # of the buffers that have a gradient of this step
         self._landed: torch.Event | None = None
         for state in self._sums:
@@ -45,20 +47,22 @@ class GradientReducer:
             state.unit.group.after_backward(partial(self._reduce, state))
 
     def _intercept(self, state: UnitState) -> None:
+        weak_self = weakref.proxy(self)  # the collector cannot see through a tensor's hook, and would free no model
         for parameter in state.trained:
-            gathered, total = parameter.fsdp.gathered, ParameterSum(self._sums[state], parameter)
-            gathered.register_post_accumulate_grad_hook(partial(self._add, parameter.shard.name, total))
+            name, gathered = parameter.shard.name, parameter.fsdp.gathered
+            self._totals[name] = ParameterSum(self._sums[state], parameter)
+            gathered.register_post_accumulate_grad_hook(partial(GradientReducer._add, weak_self, name))
             if uses_twin("gradient_sum", self._device):
-                gathered.gradient_sum = total  # type: ignore[attr-defined]
+                gathered.gradient_sum = self._totals[name]  # type: ignore[attr-defined]
 
     @torch.no_grad()
-    def _add(self, name: str, total: ParameterSum, gathered: nn.Parameter) -> None:
+    def _add(self, name: str, gathered: nn.Parameter) -> None:
         self.received.add(name)
         gradient, gathered.grad = gathered.grad, None
         if isinstance(gradient, DTensor) and isinstance(gathered, DTensor):
             gradient = gradient.redistribute(placements=gathered.placements).to_local()
         if gradient is not None:  # else its matmul has added it already
-            total.add(gradient)
+            self._totals[name].add(gradient)
 
     @torch.no_grad()
     def _reduce(self, state: UnitState) -> None:

@@ -1,0 +1,106 @@
+"""`train`, `plan` and `export` from Python, and callbacks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torchtitan_ext
+from tests.support.hf_models import load_llama
+from tests.support.ranks import on_ranks
+from tests.support.runs import logged
+from tests.support.training import FP32, OFFLOAD, TINY, reference, relative_error
+from torchtitan_ext import Callback, UserError
+from torchtitan_ext.cli import main
+
+JOB = TINY | FP32 | OFFLOAD | {"checkpoint.enable": True, "metrics.log_freq": 1, "training.local_batch_size": 4}
+TOKENS = torch.arange(10).view(2, 5)
+
+
+def test_the_names_are_there_without_torch():
+    program = "import sys, torchtitan_ext as t; t.Callback, t.UserError; assert set(t.__all__) <= set(dir(t))\n"
+    program += "t.train, t.plan, t.Plan, t.TrainResult; assert 'torch' not in sys.modules\n"
+    program += "from torchtitan_ext import *; import torchtitan_ext.export.huggingface; assert callable(t.export)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+class Steering(Callback):
+    """The last rank alone asks for a save after step 1, and for a stop after step 3."""
+
+    def __init__(self):
+        self.events, self.logits = [], None
+
+    def after_step(self, trainer, metrics):
+        self.logits = trainer.model(TOKENS)
+        if dist.get_rank() == dist.get_world_size() - 1:
+            {1: trainer.request_save, 3: trainer.request_stop}.get(metrics["step"], lambda: None)()
+
+    def after_save(self, trainer, checkpoint):
+        self.events.append((checkpoint.name, (checkpoint / "manifest.json").exists()))
+
+
+def _stop_and_resume(folder):
+    overrides = {"job": {"dump_folder": folder}, "checkpoint.async_mode": "async"}
+    steering = Steering()
+    return [torchtitan_ext.train(JOB, overrides, callbacks=[steering]) for _ in range(2)], vars(steering)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_callback_saves_stops_and_calls_the_model(tmp_path, ranks):
+    (stopped, resumed), steering = on_ranks(ranks, _stop_and_resume, tmp_path)[0]
+    assert steering["events"] == [("step-1", True), ("step-3", True), ("step-5", True)]
+    assert [result.checkpoint for result in (stopped, resumed)] == [tmp_path / f"checkpoint/step-{n}" for n in (3, 5)]
+    losses = [each["loss"] for each in stopped.metrics + resumed.metrics]
+    assert losses == logged(tmp_path, "loss") and relative_error(losses, reference(JOB).losses) < 1e-5
+
+    exported = torchtitan_ext.export(resumed.checkpoint, tmp_path / "model")
+    assert relative_error(load_llama(exported)(TOKENS).logits.detach(), steering["logits"]) < 1e-5
+
+
+def _stop_when_validated(folder):
+    class StopAtTheSecond(Callback):
+        def after_validation(self, trainer, metrics):
+            if metrics["step"] > 1:
+                trainer.request_stop()
+
+    words = ["--job.dump_folder", str(folder), "--validation.enable", "--validation.freq=3", "--validation.steps=1"]
+    return torchtitan_ext.train(JOB, words, [StopAtTheSecond()]).metrics
+
+
+def test_validations_reach_callbacks_and_the_result(tmp_path):
+    (metrics,) = on_ranks(1, _stop_when_validated, tmp_path)
+    last_line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert ["val_loss" in each for each in metrics] == [True, False, True]
+    assert metrics[-1]["val_loss"] == last_line["val_loss"]
+
+
+def test_errors_are_exceptions_and_the_process_can_train_again(tmp_path):
+    program = f"""
+import pytest, torchtitan_ext
+class Broken(torchtitan_ext.Callback):
+    def after_step(self, trainer, metrics):
+        1 / (2 - metrics["step"])
+job = {JOB | {"job.dump_folder": str(tmp_path)}!r}
+with pytest.raises(ZeroDivisionError, match="Step 2 is saved"):
+    torchtitan_ext.train(job, callbacks=[Broken()])
+assert [each["step"] for each in torchtitan_ext.train(job).metrics] == [3, 4, 5]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    for arguments, message in [
+        (("debug_model", {"training.step": 1}), "did you mean training.steps"),
+        (("debug_model", "--training.steps 1"), "overrides is one string"),
+        (("debug_model", {}, [print]), "instance of a torchtitan_ext.Callback"),
+        (("nowhere.toml",), "nowhere.toml"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            torchtitan_ext.train(*arguments)
+
+
+def test_plan_gives_what_the_command_prints(capsys):
+    plan = torchtitan_ext.plan("debug_model", OFFLOAD, gpus=2, gpu="RTX 4090", host_memory="64GiB")
+    flags = ["--gpus", "2", "--gpu", "RTX 4090", "--host-memory", "64GiB", "--training.enable_cpu_offload", "--json"]
+    assert main(["plan", "debug_model", *flags]) == 0
+    assert plan.fits and json.loads(json.dumps(plan.as_json())) == json.loads(capsys.readouterr().out)
