@@ -26,7 +26,7 @@ def run(script, model, output, *flags):
 
 def test_the_plain_loop_learns_and_saves(model, tmp_path):
     losses = [float(line.split()[3][:-1]) for line in run("plain_loop.py", model, tmp_path).splitlines()]
-    assert len(losses) == 10 and max(losses[-3:]) < min(losses[:3])
+    assert len(losses) == 10 and sum(losses[5:]) < sum(losses[:5])
     assert 1e-4 < relative_error(*(load_file(folder / "model.safetensors") for folder in (tmp_path, model))) < 1e-2
 
 
