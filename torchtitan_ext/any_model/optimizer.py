@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torchtitan_ext.any_model.mistakes import AbsentGradient, reserve_for
 from torchtitan_ext.any_model.weights import Original, for_state_dict, own_part, whole_weight
 from torchtitan_ext.any_model.wiring import release
 from torchtitan_ext.config.sections.training import OptimizerOptions
+from torchtitan_ext.distributed.shard import Shard
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.errors import UserError, first_few
@@ -35,6 +36,26 @@ def adam_options(group: Mapping[str, Any]) -> OptimizerOptions:
         raise UserError(f"An offloaded model is trained by plain AdamW. Remove {variants[0]} from its groups.")
     values = {"lr": lr, "eps": eps, "weight_decay": decay, "beta1": beta1, "beta2": beta2}
     return OptimizerOptions().model_copy(update={name: float(value) for name, value in values.items()})
+
+
+class _ParameterState(Mapping[str, Tensor]):
+    """An entry of `optimizer.state`. Its tensors are read from the engine when they are asked for."""
+
+    _KEYS = ("step", *FIELDS)
+
+    def __init__(self, read: Callable[[Any], Tensor], steps: int) -> None:
+        self._read, self.steps = read, steps
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self._KEYS:
+            raise KeyError(key)
+        return torch.tensor(float(self.steps)) if key == "step" else self._read(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._KEYS)
+
+    def __len__(self) -> int:
+        return len(self._KEYS)
 
 
 class OffloadedAdamW(torch.optim.Optimizer):
@@ -86,8 +107,8 @@ class OffloadedAdamW(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         self._check_nothing_was_frozen()
         self.grad_norm, with_gradients = self._measure()
-        for parameter in self._trained:
-            self.state[parameter].setdefault("step", 0)
+        if not self.state:  # not before, as in torch: accelerate moves whatever state there is to the GPU
+            self._begin_state({})
         if not math.isfinite(self.grad_norm):
             warnings.warn(f"The gradient norm is {self.grad_norm}, so this step is skipped.", stacklevel=3)
         elif with_gradients:
@@ -129,40 +150,31 @@ class OffloadedAdamW(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As AdamW's, with each fp32 master `weight` beside its moments. On several ranks they are DTensors."""
         state_dict = super().state_dict()
-        for number, parameter in self._numbered(state_dict["param_groups"]).items():
-            if number in state_dict["state"]:
-                entry = {"step": torch.tensor(float(state_dict["state"][number]["step"]))}
-                state_dict["state"][number] = entry | {field: self._saved(parameter, field) for field in FIELDS}
-        return state_dict
+        return state_dict | {"state": {number: dict(entry) for number, entry in state_dict["state"].items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Its own, from any options, or that of torch's AdamW. Whole tensors load on any number of ranks."""
         groups, saved = state_dict["param_groups"], state_dict["state"]
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
             raise UserError("The saved optimizer has other parameter groups. Make the same ones before loading it.")
-        numbered, parts = self._numbered(groups), {}
-        for number, shard in ((number, parameter.shard) for number, parameter in numbered.items()):
-            entry = saved.get(number, {})
-            if entry and not {"step", "exp_avg", "exp_avg_sq"} <= entry.keys():
-                raise UserError(f"The saved state of {shard.name} is not AdamW's. Start with a fresh optimizer state.")
-            parts[shard] = {field: own_part(entry[field], shard) for field in FIELDS if field in entry}
-            if any(part is None for part in parts[shard].values()):
-                raise UserError(
-                    f"The saved state of {shard.name} has another shape, or was saved by another number of ranks. Load "
-                    "it into the same model, and use torch.distributed.checkpoint to change the ranks."
-                )
-        steps = {number: {"step": int(entry["step"])} for number, entry in saved.items() if entry}
-        super().load_state_dict({"param_groups": groups, "state": steps})
+        numbers = (number for group in groups for number in group["params"])
+        members = (parameter for group in self.param_groups for parameter in group["params"])
+        entries = {parameter: saved.get(number) or {} for parameter, number in zip(members, numbers, strict=True)}
+        shards = {parameter: self._parameters[parameter].shard for parameter in entries}
+        parts = {shard: _own_parts(entries[parameter], shard) for parameter, shard in shards.items()}
+
+        super().load_state_dict({"param_groups": groups, "state": {}})
+        if saved:
+            self._begin_state({parameter: int(entry.get("step", 0)) for parameter, entry in entries.items()})
         release(self._units)
         for shard, fields in parts.items():
-            for field in FIELDS if "weight" in fields else FIELDS[1:]:
-                values = fields.get(field)
-                self._engine.write(shard, field, shard.box, torch.zeros(shard.box.sizes) if values is None else values)
+            for field, values in fields.items():
+                self._engine.write(shard, field, shard.box, values)
 
-    def _numbered(self, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Any, ShardedParameter]:
-        pairs = zip(saved_groups, self.param_groups, strict=True)
-        members = (zip(saved["params"], own["params"], strict=True) for saved, own in pairs)
-        return {number: self._parameters[parameter] for group in members for number, parameter in group}
+    def _begin_state(self, steps: Mapping[Tensor, int]) -> None:
+        for parameter in self._trained:
+            read = partial(self._saved, self._parameters[parameter])
+            self.state[parameter] = _ParameterState(read, steps.get(parameter, 0))
 
     def _saved(self, parameter: ShardedParameter, field: Field) -> Tensor:
         values, original = self._engine.view(parameter.shard, field), self._originals[parameter.shard.name]
@@ -202,8 +214,8 @@ class OffloadedAdamW(torch.optim.Optimizer):
             numbered = cache(partial(AdamStep, options, lr=options.lr))  # neighbours with one step update in one call
             for parameter in group["params"]:
                 if (name := self._parameters[parameter].shard.name) in with_gradients:
-                    self.state[parameter]["step"] += 1
-                    steps[name] = numbered(self.state[parameter]["step"])
+                    self.state[parameter].steps += 1
+                    steps[name] = numbered(self.state[parameter].steps)
         return AdamStep(OptimizerOptions(), 1, 0.0, gradient_scale, exceptions=steps)
 
     def _check_nothing_was_frozen(self) -> None:
@@ -214,6 +226,21 @@ class OffloadedAdamW(torch.optim.Optimizer):
                 f"requires_grad of {first_few(changed, 2)} has changed since offload_model. Freeze parameters and add "
                 "adapters before that call. To hold some still for a while, put them in a group with lr=0."
             )
+
+
+def _own_parts(entry: Mapping[str, Tensor], shard: Shard) -> dict[Field, Tensor]:
+    """This rank's parts of one parameter's saved state, in the order to write them in."""
+    if not entry:
+        return dict.fromkeys(FIELDS[1:], torch.zeros(()).expand(shard.box.sizes))
+    if not {"step", "exp_avg", "exp_avg_sq"} <= entry.keys():
+        raise UserError(f"The saved state of {shard.name} is not AdamW's. Start with a fresh optimizer state.")
+    parts = {field: own_part(entry[field], shard) for field in FIELDS if field in entry}
+    if any(part is None for part in parts.values()):
+        raise UserError(
+            f"The saved state of {shard.name} has another shape, or was saved by another number of ranks. Load it "
+            "into the same model, and use torch.distributed.checkpoint to change the ranks."
+        )
+    return cast(dict[Field, Tensor], parts)
 
 
 def members_of(group: Mapping[str, Any]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from tests.support.any_model import (
     ADAM,
@@ -66,12 +66,18 @@ def test_state_dicts_resume_exactly(ranks, accelerator, tmp_path):
 def _leg(folder, steps, passes):
     model = MODELS["gpt2"]()
     optimizer = offload(model)
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)  # as torchtitan has it
+
+    def states():
+        return dict(
+            zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer, options=flat), strict=True)
+        )
+
     if steps[0]:
-        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-        dcp.load(state, checkpoint_id=folder)
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        dcp.load(state := states(), checkpoint_id=folder)
+        set_state_dict(model, optimizer, **state, options=flat)
     history = train_steps(model, optimizer, steps, passes)
-    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)
+    dcp.save(states(), checkpoint_id=folder)
     return history
 
 
