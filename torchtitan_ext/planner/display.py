@@ -24,6 +24,7 @@ _COLOURS: dict[Kind, str] = {  # told apart under the common kinds of colour bli
     "temporaries": "#56b4e9",
 }
 _BAR_CELLS = 44
+_PASSES = ("forward", "backward")
 
 
 def print_plan(plan: Plan) -> None:
@@ -91,26 +92,24 @@ def new_figure() -> Any:
 def plot_plan(plan: Plan, figure: Any, path: Path) -> None:
     memories = _memories(plan)
     for axes, (title, memory) in zip(figure.subplots(len(memories), squeeze=False)[:, 0], memories, strict=True):
-        moments = list(memory.moments)
-        x = list(accumulate((_distance(*pair, plan.work.model.n_layers) for pair in pairwise(moments)), initial=0.0))
+        x, labels = _positions(list(memory.moments), plan.work.model.n_layers)
         kinds = [
             kind
             for kind in _COLOURS
             if any(usage[kind] > memory.peak_bytes / 1000 for usage in memory.moments.values())
         ]
-        sizes = [[usage[kind] / GIB for usage in memory.moments.values()] for kind in kinds]
+        usages = list(memory.moments.values())
+        sizes = [[usage[kind] / GIB for usage in (usages[0], *usages, usages[-1])] for kind in kinds]
         axes.stackplot(x, sizes, labels=kinds, colors=[_COLOURS[kind] for kind in kinds])
         axes.axhline(memory.capacity_bytes / GIB, color="black", label="capacity")
         axes.axhline(
             (memory.capacity_bytes - memory.allowance_bytes) / GIB, color="black", ls=":", label="less allowance"
         )
-        phases = [
-            (phase, [at for at, _ in run])
-            for phase, run in groupby(zip(x, moments, strict=True), lambda pair: pair[1].phase)
-        ]
-        axes.set_xticks([(run[0] + run[-1]) / 2 for _, run in phases], [phase for phase, _ in phases])
+        axes.set_xticks([*(start for start, _ in labels), x[-1]], [])
+        axes.set_xticks([(start + stop) / 2 for start, stop in labels], labels.values(), minor=True)
+        axes.tick_params(axis="x", which="minor", length=0)
         heading = f"{title}: peak {format_size(memory.peak_bytes)} during {peak(memory.moments)[0]}"
-        axes.set(title=heading, ylabel="GiB", xlim=(x[0], x[-1]))
+        axes.set(title=heading, ylabel="GiB", xlim=(0, x[-1]))
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, reverse=True)
     figure.suptitle(f"Predicted memory over one step, for {plan.machine}")
     try:
@@ -119,8 +118,26 @@ def plot_plan(plan: Plan, figure: Any, path: Path) -> None:
         raise UserError(f"--plot: cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def _positions(moments: list[Moment], n_layers: int) -> tuple[list[float], dict[tuple[int, int], str]]:
+    """Of the left edge, each moment and the right edge; and the spans to label, each wide enough for its text."""
+    is_repeated = any(moment.visit for moment in moments if moment.phase in _PASSES)
+
+    def label(moment: Moment) -> str:
+        return "forward and backward, in turns" if is_repeated and moment.phase in _PASSES else moment.phase
+
+    x, labels, start = [0.0], {}, 0
+    for text, group in groupby(moments, label):
+        own = list(group)
+        width = 1 if own[0].phase not in _PASSES else 6 if is_repeated else 3
+        offsets = list(accumulate((_distance(*pair, n_layers) for pair in pairwise(own)), initial=0.5))
+        x += [start + width * offset / (offsets[-1] + 0.5) for offset in offsets]
+        labels[start, start + width] = text
+        start += width
+    return [*x, start], labels
+
+
 def _distance(earlier: Moment, later: Moment, n_layers: int) -> float:
     """In blocks. Between the traced ones, memory runs in a straight line."""
     if isinstance(earlier.unit, int) and isinstance(later.unit, int):
         return max(1, abs(later.unit - earlier.unit))
-    return 1 + n_layers / 8 if later.unit is None and later.phase != "forward" else 1 + n_layers / 40
+    return 1 + n_layers / 40

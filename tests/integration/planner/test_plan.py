@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -11,12 +12,14 @@ from benchmarks.host_peak import compare
 from tests import simdevice
 from tests.support import REPOSITORY
 from tests.support.planning import machine, workload
+from tests.support.settings import accumulating
 from tests.support.training import OFFLOAD
 from torchtitan_ext.cli import main
 from torchtitan_ext.config.load import config_from_values, load_config, with_values
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.models.llama.flavors import FLAVORS
+from torchtitan_ext.planner.display import new_figure, plot_plan
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import GPU, Machine, describe_machine
 from torchtitan_ext.planner.plan import make_plan
@@ -88,6 +91,18 @@ def test_the_picture_is_written_or_its_library_asked_for(plan, tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, _, err = plan(*words)
     assert status == 1 and "pip install matplotlib" in err
+
+
+@pytest.mark.parametrize("more", [{}, {"offload.max_micro_batches": 1}, {"parallelism.pipeline_parallel_degree": 2}])
+def test_the_labels_of_the_picture_stand_apart(tracer, tmp_path, more):
+    every_phase = {"validation.enable": True, "checkpoint.enable": True, "model.n_layers": 80}
+    ranks = more.get("parallelism.pipeline_parallel_degree", 1)
+    work, figure = workload(OFFLOAD | every_phase | accumulating(3, size=2) | more, ranks), new_figure()
+    plot_plan(make_plan(tracer, work, machine(ranks)), figure, tmp_path / "step.png")
+    for axes in figure.axes:
+        labels = axes.get_xticklabels(minor=True)
+        assert [label.get_text() for label in labels][-3:] == ["update", "validation", "save"]
+        assert all(left.get_window_extent().x1 < right.get_window_extent().x0 for left, right in pairwise(labels))
 
 
 @pytest.mark.parametrize(
