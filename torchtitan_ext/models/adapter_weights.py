@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,28 +10,20 @@ from torch import Tensor
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.random_weights import random_stream
-from torchtitan_ext.models.weights import WeightSource
+from torchtitan_ext.models.weights import Derived, WeightSource
 from torchtitan_ext.nn import nf4
 
 
-class AdaptedWeights:
-    """A `WeightSource` over another. Like the model's own, these values do not depend on how it is split."""
+class AdaptedWeights(Derived):
+    """Like the model's own, these values do not depend on how it is split."""
 
     def __init__(
         self, base: WeightSource, args: ModelArgs, seed: int, trained_rows: Mapping[str, Sequence[int]] | None = None
     ) -> None:
-        self._trained_rows = trained_rows or {}
-        self._base, self._shapes, self._seed = base, args.weight_shapes, seed
+        super().__init__(base)
+        self._shapes, self._seed, self._trained_rows = args.weight_shapes, seed, trained_rows or {}
         self._scales_of = ""  # the weight that was quantised last
         self._scales: dict[int, Tensor] = {}  # of its chunks, by their first rows
-
-    @property
-    def description(self) -> str:
-        return self._base.description
-
-    @property
-    def origin(self) -> dict[str, Any]:
-        return self._base.origin
 
     def read(self, name: str, box: Box) -> Tensor:
         layer, _, kind = name.rpartition(".")

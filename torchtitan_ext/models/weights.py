@@ -34,11 +34,11 @@ def read_ahead(source: WeightSource, parts: Sequence[tuple[str, Box]]) -> Genera
             yield values
 
 
-class Overlay:
-    """A `WeightSource` that is `base`, but for the `names` that `read` gives."""
+class Derived:
+    """A `WeightSource` that takes its values from `base`, and so goes by its name. A subclass has the `read`."""
 
-    def __init__(self, base: WeightSource, names: Container[str], read: Callable[[str, Box], Tensor]) -> None:
-        self._base, self._names, self._read = base, names, read
+    def __init__(self, base: WeightSource) -> None:
+        self._base = base
 
     @property
     def description(self) -> str:
@@ -51,6 +51,14 @@ class Overlay:
     @property
     def file_stamps(self) -> Any:
         return getattr(self._base, "file_stamps", None)
+
+
+class Overlay(Derived):
+    """A `WeightSource` that is `base`, but for the `names` that `read` gives."""
+
+    def __init__(self, base: WeightSource, names: Container[str], read: Callable[[str, Box], Tensor]) -> None:
+        super().__init__(base)
+        self._names, self._read = names, read
 
     def read(self, name: str, box: Box) -> Tensor:
         return self._read(name, box) if name in self._names else self._base.read(name, box)

@@ -1,11 +1,8 @@
 """What each block keeps for backward, alone and where micro-batches go together."""
 
-from collections import Counter
-
 import pytest
 
-from tests import simdevice
-from tests.support.ranks import on_ranks
+from tests.support.counting import kernels_of_a_step
 from tests.support.settings import (
     COMPILE,
     KEEP_ATTENTION,
@@ -23,7 +20,6 @@ from tests.support.training import (
     TRITON,
     assert_matches_in_fp32,
     reference,
-    tiny_trainer,
     train,
     train_each,
 )
@@ -32,24 +28,19 @@ TOGETHER = OFFLOAD | accumulating(3)
 GRADED = KEEP_ATTENTION | keep_layers(1)
 
 
-def _work_of_each(runs):
-    results = []
-    for values in runs:
-        with tiny_trainer(values) as trainer:
-            trainer.step()
-            simdevice.reset_counters()
-            with simdevice.event_log() as log:
-                trainer.step()
-            names = Counter(entry.name for entry in log if entry.kind == "kernel")
-            attention = sum(count for name, count in names.items() if "attention" in name and "backward" not in name)
-            results.append((attention, names["aten::mm"], simdevice.counters().peak_bytes))
-    return results
+def work_of_each(runs):
+    """Calls of attention's forward, matmuls, and the device's peak."""
+    return [(attention_calls(names), names["mm"], counters.peak_bytes) for names, counters in kernels_of_a_step(*runs)]
+
+
+def attention_calls(kernels):
+    return sum(count for name, count in kernels.items() if "attention" in name and "backward" not in name)
 
 
 @pytest.mark.parametrize("route", [TOGETHER, OFFLOAD | accumulating(3) | {"offload.max_micro_batches": 1}])
 def test_the_mode_is_honoured_and_each_grade_computes_less(route):
     grades = [recompute("full"), KEEP_ATTENTION, keep_layers(1), recompute("2"), recompute("op"), {}]
-    (results,) = on_ranks(1, _work_of_each, [route | grade for grade in grades], device="sim")
+    results = work_of_each(route | grade for grade in grades)
     attention, matmuls, _ = zip(*results, strict=True)
     assert attention == tuple(3 * calls for calls in (8, 4, 7, 6, 4, 4))
     full, with_attention, one_kept, two_kept, per_op, none = matmuls
@@ -60,13 +51,13 @@ def test_the_mode_is_honoured_and_each_grade_computes_less(route):
 def test_what_is_kept_on_the_host_does_not_grow_the_device_peak_with_depth():
     values = TOGETHER | {"training.seq_len": 128}
     runs = [values | grade | {"model.n_layers": n} for grade in (KEEP_ATTENTION, recompute("op")) for n in (4, 12)]
-    peaks = [on_ranks(1, _work_of_each, [run], device="sim")[0][0][2] for run in runs]
+    peaks = [work_of_each([run])[0][2] for run in runs]
     assert peaks[1] == pytest.approx(peaks[0], rel=0.01) and peaks[3] == pytest.approx(peaks[2], rel=0.01)
 
 
 def test_a_mode_that_is_not_set_recomputes_in_full_and_says_so():
     values = TOGETHER | {"activation_checkpoint.mode": None, "training.steps": 1}
-    unset, full = on_ranks(1, _work_of_each, [values, values | recompute("full")], device="sim")[0]
+    unset, full = work_of_each([values, values | recompute("full")])
     assert unset[:2] == full[:2]
     (notice,) = train(values).notices
     assert 'activation_checkpoint.mode: works as "full", because it is not set' in notice

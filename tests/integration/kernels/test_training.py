@@ -1,13 +1,11 @@
 """Training on the twins: the same maths as on the references, and the work that they are meant to save."""
 
-from collections import Counter
-
 import pytest
 import torch
 from torch import nn
 
-from tests import simdevice
 from tests.support.adapters import LORA, QLORA, chats, plain_lora
+from tests.support.counting import kernels_of_a_step
 from tests.support.ranks import on_ranks
 from tests.support.settings import COMPACT, COMPILE, TIED, TILES, accumulating, pipeline, recompute, tensor
 from tests.support.training import (
@@ -64,24 +62,6 @@ def test_options_that_change_the_maths_do_so_alike_on_triton(more, accelerator):
     for part in ("gradients", "weights"):
         errors = [relative_error(getattr(run, part), getattr(exact, part)) for run in (on_twins, on_references)]
         assert errors[0] <= 1.1 * errors[1] and errors[0] != errors[1], part
-
-
-def _kernels_of_a_step(runs):
-    results = []
-    for values in runs:
-        with tiny_trainer(values) as trainer:
-            trainer.step()
-            simdevice.reset_counters()
-            with simdevice.event_log() as log:
-                trainer.step()
-            names = Counter(entry.name.partition("::")[2] for entry in log if entry.kind == "kernel")
-            results.append((names, simdevice.counters()))
-    return results
-
-
-def kernels_of_a_step(*runs):
-    """For each run, how often each kernel ran in its second step, and the counters of that step."""
-    return on_ranks(1, _kernels_of_a_step, [accumulating(1) | values for values in runs], device="sim")[0]
 
 
 def kernels_of_a_block(*runs):
