@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support import REPOSITORY
 from tests.support.planning import workload
@@ -16,11 +17,13 @@ from tests.support.training import (
     FP32,
     OFFLOAD,
     assert_matches_in_fp32,
+    descend_plainly,
     plain_model,
     tiny_config,
     tiny_trainer,
     train,
     train_plainly,
+    whole_batches,
 )
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.distributed.shard import Box
@@ -50,6 +53,18 @@ def test_the_example_feature_freezes_blocks(examples, engine):
     assert_matches_in_fp32(train(values | engine | {"training.local_batch_size": 6}, 2), plain)
     with pytest.raises(UserError, match=r"freeze\.blocks.* does not work with LoRA"):
         tiny_config(values | {"lora.enable": True})
+
+
+def test_the_example_objective_is_the_focal_loss(examples):
+    values = FP32 | {"job.extensions": ["my_extensions:FocalLoss"]}
+    config = tiny_config(values)
+    model = plain_model(config)
+
+    def focal_loss(batch):
+        losses = F.cross_entropy(model(batch.inputs).flatten(0, 1), batch.labels.flatten(), reduction="none")
+        return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+    assert_matches_in_fp32(train(values | OFFLOAD), descend_plainly(config, model, focal_loss, whole_batches(config)))
 
 
 def test_the_example_description_is_what_is_trained(examples):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from dataclasses import replace
 from itertools import pairwise
@@ -64,10 +65,18 @@ def test_each_scenario_fits_its_machine_as_the_page_says(name, plan):
     answer = json.loads(out)
     assert (status, err, answer["fits"]) == (0, "", True)
     assert answer["device_peak_bytes"] + answer["device_allowance_bytes"] <= gpu_gib * GIB
-    page = (REPOSITORY / "README.md").read_text()
+    page = (REPOSITORY / "docs" / "configs.md").read_text()
     row = next(line for line in page.splitlines() if line.startswith(f"| `{name}.toml`"))
     stated = [float(cell.split()[0]) * GIB for cell in row.split("|")[-3:-1]]
     assert stated == pytest.approx([answer["device_peak_bytes"], answer["host_peak_bytes"]], rel=0.03), row
+
+
+def test_the_readme_repeats_those_peaks():
+    peaks = r"\| ([\d.]+ GiB \| [\d.]+ GiB) \|"
+    headline, every = (
+        set(re.findall(peaks, (REPOSITORY / page).read_text())) for page in ("README.md", "docs/configs.md")
+    )
+    assert headline and headline <= every
 
 
 def test_a_job_that_does_not_fit_is_shown_with_what_it_lacks(plan):
