@@ -189,12 +189,8 @@ class Checkpointer:
             return 1
         bounds = []
         if options.keep_latest_k:
-            bounds.append(
-                options.keep_latest_k
-                + 1
-                + options.keep_best
-                - sum(step > 0 for step in folders.list_steps(self.folder))
-            )
+            present = sum(step > 0 for step in folders.list_steps(self.folder))
+            bounds.append(options.keep_latest_k + 1 + options.keep_best - present)
         if options.interval_type == "steps" and config.get("training.epochs") is None:
             bounds.append(-((self._start.progress.step - config.get("training.steps", 0)) // options.interval))
         return min(bounds, default=3)  # of an unknown number, room for so few deserves a warning

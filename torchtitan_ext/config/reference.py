@@ -19,8 +19,13 @@ _INTRODUCTION = """\
 
 <!-- Generated from the declarations: python -m torchtitan_ext config --reference > docs/options.md -->
 
-Set an option in the TOML file, or override it with `--section.key value`. A switch needs no value, a list is written
-`a,b`, and `none` unsets an option whose default is `none`. `torchtitan-ext config CONFIG` shows the result.
+To change a setting, put it in the TOML file, or override it with `--section.key value`. `config` shows the result:
+
+```bash
+torchtitan-ext config debug_model.toml --training.seq_len 256 --checkpoint.enable
+```
+
+A switch needs no value, a list is written `a,b`, and `none` unsets an option whose default is `none`.
 [Coming from torchtitan](from-torchtitan.md) has the other forms.
 """
 

@@ -166,10 +166,9 @@ def _split(text: str) -> list[Any] | None:
     """The items of `a,b`, `["a", "b"]`, or `[a, b]`, which is what a shell leaves of that."""
     text = text.strip()
     if text.startswith("[") and text.endswith("]"):
-        try:
-            return json.loads(text.replace("'", '"'))
-        except (ValueError, RecursionError):
-            text = text[1:-1]
-            if "[" in text:
-                return None
+        for as_json in (text, text.replace("'", '"')):
+            with suppress(ValueError, RecursionError):
+                return json.loads(as_json)
+        if "[" in (text := text[1:-1]):
+            return None
     return [] if text.lower() == "none" else [item.strip() for item in text.split(",") if item.strip()]

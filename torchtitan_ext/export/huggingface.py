@@ -156,9 +156,8 @@ def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> tuple[dict[str
     settings = dict(source.tokenizer_settings)
     if isinstance(length := settings.get("model_max_length"), int | float):
         settings["model_max_length"] = max(length, checkpoint.manifest.config.get("training.seq_len", 0))
-    replace(tokenizer, companions=replace(source, tokenizer_settings=settings, model_settings={})).save_pretrained(
-        draft
-    )
+    companions = replace(source, tokenizer_settings=settings, model_settings={})
+    replace(tokenizer, companions=companions).save_pretrained(draft)
     stop_ids = list(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.eos_id
     token_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids}
     write_settings(draft / "generation_config.json", source.generation_settings | token_ids)

@@ -144,11 +144,8 @@ def _open(folder: Path, step: int | None, base_path: str | None, holds: ExitStac
         def open_step(path: Path) -> _Opened:
             holds.enter_context(kept_from_pruning(path))
             saved = SavedCheckpoint(path)
-            model, variables = (
-                trained_model(saved, base_path=base_path),
-                saved.manifest.config.get("data.chat_template_kwargs"),
-            )
-            return model, saved_tokenizer(saved), was_tuned_on_chats(saved), variables
+            model, config = trained_model(saved, base_path=base_path), saved.manifest.config
+            return model, saved_tokenizer(saved), was_tuned_on_chats(saved), config.get("data.chat_template_kwargs")
 
         return read_newest(folder, step, open_step)
     if step is not None:

@@ -132,9 +132,7 @@ class _Search:
         return min(on_host, (machine.device_budget_bytes - floor.device - temporaries_bytes) / machine.gpu.memory_bytes)
 
     def any_fits(self) -> bool:
-        without_tiles = [
-            each for each in self._pending if not each.work.strategy.tile_tokens
-        ]  # several times quicker to trace
+        without_tiles = [each for each in self._pending if not each.work.strategy.tile_tokens]  # far quicker to trace
         if without_tiles and self._try(min(without_tiles, key=_frugality), fill=False).fits:
             return True
         while self._pending:

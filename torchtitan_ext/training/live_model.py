@@ -37,9 +37,8 @@ class LiveModel:
         tokens = torch.tensor([own + [0] * (width - len(own)) for own in encoded])
         ends, is_open = starts.clone(), torch.ones(len(prompts), dtype=torch.bool)
         while is_open.any():
-            chosen = self._logits(tokens, F.one_hot(ends - 1, width).bool())[:, : prompter.tokenizer.vocab_size].argmax(
-                1
-            )
+            logits = self._logits(tokens, F.one_hot(ends - 1, width).bool())
+            chosen = logits[:, : prompter.tokenizer.vocab_size].argmax(1)
             dist.broadcast(chosen, 0)  # the ranks must stop together, even if their devices round differently
             is_open &= ~torch.isin(chosen, torch.tensor(prompter.tokenizer.stop_ids))
             tokens[is_open, ends[is_open]] = chosen[is_open]

@@ -74,12 +74,14 @@ def _notice(key: str, message: str) -> None:
 
 
 def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
-    """With the outside extension that each transform and weight source came from, by its id."""
+    """With the outside extension that each transform, weight source and wrapper of the loss came from, by its id."""
     policies = Policies()
     outside_owners: dict[int, str] = {}
 
     def contributions() -> set[int]:
-        return set(map(id, chain(*policies.transforms.values(), policies.weight_sources)))
+        return set(
+            map(id, chain(*policies.transforms.values(), policies.weight_sources, policies.cross_entropy_wrappers))
+        )
 
     if job.layout.tensor > 1:
         from torchtitan_ext.parallel.tensor import apply_tensor_parallel
@@ -97,10 +99,11 @@ def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
                 f"The extension {type(extension).__name__} sets the route of the micro-batches, which under a pipeline "
                 "is the schedule's to set. Remove it, or use --parallelism.pipeline_parallel_degree 1."
             )
-    if policies.objective.owner and policies.cross_entropy_wrappers:
+    wrappers = [outside_owners[id(wrap)] for wrap in policies.cross_entropy_wrappers if id(wrap) in outside_owners]
+    if wrappers and (owner := policies.objective.owner):
         raise UserError(
-            f"An extension wraps the tokens' cross-entropy, but the loss is {type(policies.objective.owner).__name__}'s"
-            ", which has no such term. Remove that extension from job.extensions."
+            f"The extension {wrappers[0]} wraps the tokens' cross-entropy, but the loss is {type(owner).__name__}'s, "
+            "which has no such term. Remove that extension from job.extensions."
         )
     if job.config.optimizer.groups and (owner := policies.engine.owner) and is_outside(owner):
         _notice("optimizer.groups", f"holds only if the optimizer of the extension {type(owner).__name__} reads it")

@@ -11,7 +11,7 @@ from tests.support.families import as_ours
 from tests.support.hf_models import load_llama, save_llama
 from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.preferences import preference_data, tuned_by_the_paper
-from tests.support.settings import TILES, pipeline, recompute, tensor
+from tests.support.settings import COMPILE, TILES, pipeline, recompute, tensor
 from tests.support.training import (
     FP32,
     OFFLOAD,
@@ -24,6 +24,8 @@ from tests.support.training import (
     tiny_config,
     train_each,
 )
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.extension import Extension
 from torchtitan_ext.models.source import architecture
 from torchtitan_ext.planner.plan import make_plan
 
@@ -50,7 +52,7 @@ def paper(job):
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
-        (1, [{}, OFFLOAD | ONE_AT_A_TIME | recompute("full") | TILES]),
+        (1, [{}, COMPILE | {"compile.backend": "aot_eager"}, OFFLOAD | ONE_AT_A_TIME | recompute("full") | TILES]),
         (2, [OFFLOAD, STOCK | ONE_AT_A_TIME, tensor(2) | {"model.n_layers": None}, pipeline("1F1B", parts=3)]),
     ],
 )
@@ -60,6 +62,16 @@ def test_full_training_follows_the_paper(job, paper, ranks, settings):
         assert_matches_in_fp32(outcome, paper)
         for ours, theirs in zip(outcome.figures[1:], paper.figures[1:], strict=True):  # at first, margins are noise
             assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+class WrapsTheLoss(Extension):
+    def contribute(self, policies, job):
+        policies.cross_entropy_wrappers.append(lambda loss: loss)
+
+
+def test_an_outside_wrapper_of_the_cross_entropy_is_refused_by_name(job):
+    with pytest.raises(UserError, match="WrapsTheLoss wraps the tokens' cross-entropy, but the loss is DPO's"):
+        train_each([job | {"job.extensions": [f"{__name__}:WrapsTheLoss"]}])
 
 
 def test_lora_follows_the_paper_with_the_base_as_its_reference(job):

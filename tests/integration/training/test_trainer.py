@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from tests.support import REPOSITORY
-from tests.support.adapters import SIZES, chats
+from tests.support.adapters import LORA, SIZES, chats
 from tests.support.hf_models import load_llama, save_llama
 from tests.support.training import FP32, OFFLOAD, assert_matches_in_fp32, reference, tiny_config, train, whole_batches
 from torchtitan_ext.config.load import load_config
@@ -61,6 +62,10 @@ def test_chat_tokens_that_a_base_model_never_saw_are_reported(untrained, tmp_pat
     values = SIZES | chats(tmp_path) | {"model.pretrained": str(folder), "training.steps": 1}
     warnings = [notice for notice in train(values).notices if "look untrained" in notice]
     assert [("<|turn|>" in warning, "<|begin|>" in warning) for warning in warnings] == [(True, False)] * untrained
+    if untrained:
+        (advice,) = (notice for notice in train(values | LORA).notices if "look untrained" in notice)
+        ids = re.search(r"--lora.trainable_token_indices ([\d,]+\d)", advice)[1]
+        assert ids == "2,3" and not train(values | LORA | {"lora.trainable_token_indices": ids}).notices
 
 
 def test_a_spare_token_beyond_the_models_table_is_an_error_only_if_the_data_uses_it(tmp_path):

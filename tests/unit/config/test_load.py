@@ -210,6 +210,11 @@ def test_a_stray_word_is_refused(problems):
     assert "'loss' follows no flag" in problems("", "--compile.components", "model", "loss")
 
 
+def test_the_items_of_a_json_list_are_kept_as_they_are(load):
+    prompts = ["What's this, then?", ' a "quote" ']
+    assert load("", "--validation.sample_prompts", json.dumps(prompts)).validation.sample_prompts == prompts
+
+
 def test_a_forks_keys_are_passed_over_only_on_request(load, problems):
     text = "[training]\nz_loss = 0.1\nsteps = 3\n[fork]\na = 1\nb.c = 2\n"
     assert problems(text).endswith("--job.ignore_keys training.z_loss,fork.a,fork.b.c")

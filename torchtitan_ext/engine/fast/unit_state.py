@@ -114,9 +114,8 @@ class UnitState:
         """`chunk`, cut where neighbours take different steps. Each part comes with one of its parameters' names."""
         runs = groupby(self.starts, lambda name: [id(step.exceptions.get(name, step)) for step in steps if step])
         firsts = [next(names) for _, names in runs]
-        for name, (start, stop) in zip(
-            firsts, pairwise([*map(self.starts.__getitem__, firsts), self.numel]), strict=True
-        ):
+        bounds = pairwise([*(self.starts[name] for name in firsts), self.numel])
+        for name, (start, stop) in zip(firsts, bounds, strict=True):
             if (part := slice(max(start, chunk.start), min(stop, chunk.stop))).start < part.stop:
                 yield part, name
 

@@ -42,9 +42,8 @@ class PeftAdapter:
         self.tensors: dict[str, tuple[StoredTensor, ParameterSpec]] = {}  # by our names, once `describe` has run
         unknown = [key for key in _VARIANTS if self.config.get(key)]
         unknown += ["peft_type"] * (self.config.get("peft_type", "LORA") != "LORA")
-        unknown += ["init_lora_weights"] * str(self.config.get("init_lora_weights")).startswith(
-            _STARTS_THAT_CHANGE_THE_BASE
-        )
+        start = str(self.config.get("init_lora_weights"))
+        unknown += ["init_lora_weights"] * start.startswith(_STARTS_THAT_CHANGE_THE_BASE)
         if unknown:
             raise UserError(
                 f"{config_path} is not a plain LoRA adapter: it sets {unknown[0]}. Merge it with PEFT first."

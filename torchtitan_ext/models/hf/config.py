@@ -12,7 +12,7 @@ from torchtitan_ext.models.families import all_families, family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 
 _OTHER_SPELLINGS = ("dtype", "rope_parameters", "layer_types")  # of what an export writes, which they would overrule
-_UNQUANTISED = "Use the unquantised model, which --lora.enable --lora.quantize_base nf4 quantises as it loads"
+_UNQUANTISED = "Use the unquantised model, which QLoRA quantises as it loads"
 
 
 def read_architecture(files: ModelFiles, outside: Sequence[str] = ()) -> ModelArgs:
@@ -40,7 +40,8 @@ def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
         known = ", ".join(known for family in families.values() for known in family.model_types)
         raise UserError(
             f"its model_type is {model_type!r}{', a mixture of experts' if has_experts else ''}. What loads is a "
-            f"dense model whose model_type is one of {known}"
+            f"dense model whose model_type is one of {known}. To train any other, use torchtitan_ext.offload_model in "
+            "a loop of your own"
         )
     if any(part.get("quantization_config") or part.get("quantization") for part in parts):
         raise UserError(f"its weights are quantised. {_UNQUANTISED}")
@@ -60,7 +61,7 @@ def _advice_without_config(files: ModelFiles) -> str:
     if files.folder and any(files.folder.glob("*.gguf")):
         return f"It is in GGUF. {_UNQUANTISED}."
     if files.find("adapter_config.json"):
-        return "It is a PEFT adapter. Merge it into its base model first, as `torchtitan-ext export --merge` does."
+        return "It is a PEFT adapter. Give its base model instead, and start LoRA from the adapter or merge it first."
     return "Check the spelling, and give a Hugging Face model; `torchtitan-ext export` makes one from a run."
 
 

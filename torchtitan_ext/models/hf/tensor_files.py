@@ -112,7 +112,7 @@ def _open_pickled(path: Path) -> dict[str, StoredTensor]:
     if not zipfile.is_zipfile(path):
         raise UserError(
             f"{path} is truncated, or was saved before torch 1.6. Download it again, or convert it: python -c "
-            f"\"import transformers; transformers.LlamaForCausalLM.from_pretrained('{path.parent}')"
+            f"\"import transformers; transformers.AutoModelForCausalLM.from_pretrained('{path.parent}')"
             f".save_pretrained('{path.parent}')\""
         )
     try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.distributed.shard import Box
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
@@ -79,7 +79,9 @@ def _weight_files(files: ModelFiles) -> list[Path]:
             continue
         shards = {name: files.find(name) for name in sorted(set(read_json(index).get("weight_map", {}).values()))}
         if missing := [name for name, path in shards.items() if path is None]:
-            raise UserError(f"{files.location} lacks {_some(missing)}, which {index.name} lists. Download it again.")
+            raise UserError(
+                f"{files.location} lacks {first_few(missing, 1)}, which {index.name} lists. Download it again."
+            )
         return [path for path in shards.values() if path is not None]
     raise UserError(
         f"{files.location} has no weights: no model.safetensors, no pytorch_model.bin, and no index of either. "
@@ -91,7 +93,9 @@ def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> N
     shapes = {each.hf_name or name: each.shape for name, each in args.spec.parameters.items()}
     if missing := [name for name in shapes if name not in stored]:
         fix = "If it shares the embedding, set tie_word_embeddings to true in config.json"
-        raise UserError(f"{location} lacks {_some(missing)}. {fix if missing == [_HEAD] else 'Download it again'}.")
+        raise UserError(
+            f"{location} lacks {first_few(missing, 1)}. {fix if missing == [_HEAD] else 'Download it again'}."
+        )
     for name, shape in shapes.items():
         if stored[name].dtype is None:
             raise UserError(f"{name} in {location} is quantised. Use the unquantised model.")
@@ -103,14 +107,10 @@ def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> N
     unused = [name for name in stored if name not in shapes and not name.endswith("inv_freq")]
     if biases := [name for name in unused if name.endswith(".bias") and name.startswith("model.")]:
         raise UserError(
-            f"{location} cannot be loaded: it has {_some(biases)}, and its architecture has no biases there."
+            f"{location} cannot be loaded: it has {first_few(biases, 1)}, and its architecture has no biases there."
         )
     if unused:
-        logger.warning("%s has %s, which its config.json has no place for: not loaded.", location, _some(unused))
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        logger.warning("%s has %s, which its config.json has no place for: not loaded.", location, first_few(unused, 1))
 
 
 def _sample(tensor: StoredTensor) -> bytes:
