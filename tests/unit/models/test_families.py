@@ -91,7 +91,7 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(model_type, tmp_pat
         ("smollm3", {"mlp_bias": True}, "sets mlp_bias to true"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping to 30.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "sets use_bidirectional_attention to true"),
-        ("gemma3_text", {"quantization_config": {"bits": 4}}, "quantised.*--lora.quantize_base nf4"),
+        ("gemma3_text", {"quantization_config": {"bits": 4}}, "quantised.*QLoRA"),
     ],
 )
 def test_a_setting_that_is_not_computed_is_refused_by_name(model_type, changes, message, tmp_path):
