@@ -28,10 +28,10 @@ class Start:
     state: Path | None = None  # a checkpoint that fills the trained shards
     with_optimizer: bool = False
     progress: Progress = field(default_factory=Progress)
-    is_own_run: bool = False  # and not another's, which this one starts from
     is_finished: bool = False
     later_steps: list[Path] = field(default_factory=list)  # in the way of the saves to come
     notices: list[str] = field(default_factory=list)
+    is_own_run: bool = False  # and not another's, which this one starts from
 
 
 def choose_start(options: CheckpointOptions, folder: Path, run: RunDescription) -> Start:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 _MAX_DEPTH = 50  # of what a message holds
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,10 @@ class Message:
         return [call["function"] for call in self.extras.get("tool_calls", ())]
 
     def as_dict(self) -> dict[str, Any]:
-        return {"role": self.role, "content": self.content, **self.extras}
+        """As in transformers, a template finds the reasoning under either of the names that templates read."""
+        reasoning = [self.extras[key] for key in _REASONING_KEYS if self.extras.get(key) is not None]
+        message = {"role": self.role, "content": self.content, **self.extras}
+        return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]} if reasoning else message
 
     def texts(self) -> list[str]:
         return [self.content, *texts_in(self.extras)] if self.extras else [self.content]

@@ -94,7 +94,9 @@ def test_adapters_with_one_input_share_their_first_matmul():
 
 
 def test_with_offload_nf4_is_dequantised_once_in_each_direction_for_all_micro_batches():
-    offloaded, not_offloaded = kernels_of_a_block(QLORA | OFFLOAD | accumulating(4), QLORA | accumulating(4))
+    offloaded, not_offloaded = kernels_of_a_block(
+        QLORA | OFFLOAD | accumulating(4) | recompute("full"), QLORA | accumulating(4)
+    )
     assert (offloaded["dequantize_nf4"], not_offloaded["dequantize_nf4"]) == (2 * 7, 4 * 2 * 7)
 
 

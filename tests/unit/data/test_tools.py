@@ -4,6 +4,7 @@ import json
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -174,16 +175,25 @@ def test_the_templates_variables_come_from_the_config_or_the_row(tmp_path, caplo
     assert "enable_thought has no effect" in caplog.text
 
 
+@pytest.mark.parametrize("key", ["thinking", "reasoning"])
+def test_reasoning_is_trained_under_its_other_names(tmp_path, key):
+    messages = [AGENT[1], said("assistant", "Sun.", **{key: "Look up."})]
+    ((ids, trained),), remarks = read(tmp_path, {"messages": messages}, FORGETFUL)
+    assert ids == ids_of([AGENT[1], said("assistant", "Sun.", reasoning_content="Look up.")], FORGETFUL)
+    assert trained == ["<think>Look up.</think>Sun.<|im_end|>"] and not remarks
+
+
 @pytest.mark.parametrize("thinks", [True, False])
-def test_smollm3s_own_template(tmp_path, hub_file, thinks):
+def test_smollm3s_own_template(tmp_path, hub_file, thinks, monkeypatch):
     from transformers import AutoTokenizer
 
     names = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
     (folder,) = {Path(hub_file("HuggingFaceTB/SmolLM3-3B", name)).parent for name in names}
     variables, row = {"enable_thinking": thinks}, {"messages": AGENT, "tools": TOOLS}
     ((ids, trained),), remarks = read(tmp_path, row, None, load_tokenizer(folder), chat_template_kwargs=variables)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: datetime(2024, 7, 26)))
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        AGENT, tools=TOOLS, return_dict=False, strftime_now=datetime(2024, 7, 26).strftime, **variables
+        AGENT, tools=TOOLS, return_dict=False, **variables
     )
     assert ids == theirs
     # It shows no `tool_calls`, and a turn that is left empty must not be taught.

@@ -166,11 +166,11 @@ COARSE_RESULT = "compact state"
 
 def _projection(draw: Draw, sizes: Sizes) -> Results:
     """Nothing of ours is compiled for a matmul's shape, so these are small whatever the model."""
-    columns, rank = 72, 8
-    trained, adapted = (nn.Linear(columns, rows, bias=False, device="meta") for rows in (24, 40))
-    trained.weight, adapted.weight = draw.leaf(24, columns), draw.leaf(40, columns).requires_grad_(False)
-    quantized = NF4Linear(columns, 16, nf4.level_pairs(draw.device))
-    codes, scales = _quantized(draw, 16, columns)
+    columns, rank = 72, 32  # with fewer values, the error of an adapter's gradient is mostly chance
+    trained, adapted = (nn.Linear(columns, rows, bias=False, device="meta") for rows in (24, 136))
+    trained.weight, adapted.weight = draw.leaf(24, columns), draw.leaf(136, columns).requires_grad_(False)
+    quantized = NF4Linear(columns, 112, nf4.level_pairs(draw.device))
+    codes, scales = _quantized(draw, 112, columns)
     quantized.weight_codes = nn.Parameter(codes.view(torch.float32), requires_grad=False)
     quantized.weight_scales = nn.Parameter(scales, requires_grad=False)
     x = draw.leaf(sizes.sequences, sizes.tokens, columns)
