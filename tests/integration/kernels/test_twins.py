@@ -75,8 +75,9 @@ def test_a_twin_matches_its_reference_forward_and_backward(twin, accelerator):
     measured = in_triton(_errors, twin, device=accelerator())
     for (dtype, layout), errors in measured.items():
         for name, error in errors.items():
-            # The values are the same in each layout, but for strided ones torch's attention would compute in fp32.
-            of_reference = measured[dtype, "Draw"][name].reference
+            # The values are the same in each layout. On strided ones torch's attention would compute in fp32, and its
+            # linear rounds once more before it adds a bias.
+            of_reference = max(error.reference, measured[dtype, "Draw"][name].reference)
             bound = 1e-5 if dtype == torch.float32 else max(1.1 * of_reference, 1e-5)
             if name != COARSE_RESULT:  # compared bit by bit below
                 assert error.twin <= bound, (name, dtype, layout, error)
