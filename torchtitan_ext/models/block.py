@@ -47,8 +47,10 @@ class FeedForward(nn.Module):
         self.w3 = nn.Linear(args.dim, args.ffn_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        # The gate and its partner have no names, so that they are freed before the last matmul.
-        return project(swiglu(*project(x, self.w1, self.w3), is_gelu=self.is_gelu), self.w2)[0]
+        gate, up = project(x, self.w1, self.w3)
+        gated = swiglu(gate, up, self.is_gelu)
+        del gate, up  # or they would add to the last matmul's peak
+        return project(gated, self.w2)[0]
 
 
 class Block(nn.Module):
