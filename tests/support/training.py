@@ -21,6 +21,7 @@ from torchtitan_ext.launch.training import PlannedTrainer
 from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
 from torchtitan_ext.training.run import open_run
+from torchtitan_ext.training.selfcheck import choice
 
 # No size divides by three, the loss takes several chunks, and every step is clipped.
 TINY = {
@@ -59,9 +60,11 @@ def triton_enabled():
 
 
 @contextlib.contextmanager
-def tiny_trainer(values):
-    """Inside `on_ranks`."""
+def tiny_trainer(values, checks_twins=False):
+    """Inside `on_ranks`. The check of the twins takes as long as a tiny run, and has tests of its own."""
+    skips_check = not checks_twins and os.environ.get("TESTS_ON_GPU") != "1"
     with (
+        patch.object(choice, "find_faults", lambda *_: {}) if skips_check else contextlib.nullcontext(),
         triton_enabled() if TRITON.items() <= values.items() else contextlib.nullcontext(),
         tempfile.TemporaryDirectory() as folder,
         open_run(tiny_config({"job.dump_folder": folder} | values)) as run,
@@ -118,13 +121,13 @@ def assemble(shards_by_rank):
     return tensors
 
 
-def train_on_rank(values):
+def train_on_rank(values, checks_twins=False):
     torch.compiler.reset()
     outcome = Outcome()
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: outcome.notices.append(record.getMessage())
     logging.getLogger("torchtitan_ext").addHandler(handler)
-    with tiny_trainer(values) as trainer:
+    with tiny_trainer(values, checks_twins) as trainer:
         config = trainer.config
         for step in range(config.training.steps):
             result = trainer.step()

@@ -1,5 +1,6 @@
 """`offload_model` against the same loop on torch's AdamW."""
 
+import ctypes
 import gc
 
 import pytest
@@ -93,6 +94,9 @@ def _host_bytes(layers, options):
 
     from torchtitan_ext.machine.host import peak_resident_bytes, return_freed_memory
 
+    mmap_threshold = -3  # of `mallopt`. Above it a freed tensor leaves at once, and no thread's heap keeps it
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**16)
+
     def resident_bytes():
         gc.collect()
         return_freed_memory()
@@ -112,5 +116,5 @@ def _host_bytes(layers, options):
 def test_the_host_holds_the_model_once_and_lets_go_of_it(options, size):
     (few,), (many,) = (on_ranks(1, _host_bytes, layers, options, device="sim") for layers in (2, 14))
     count, *added_bytes = (more - less for less, more in zip(few, many, strict=True))
-    # The heap's noise is some 20 MB, or half a byte. The original weights would add 4, and fp32 gradients 2.
+    # The original weights would add 4, and fp32 gradients 2.
     assert [each / count for each in added_bytes] == pytest.approx([size, size, 0], abs=1)

@@ -26,10 +26,11 @@ from torchtitan_ext.nn.mixin import mix_in
 
 SMALL = {"model.n_layers": 2, "training.global_batch_size": 6, "training.local_batch_size": 2}
 TWO_TOGETHER = OFFLOAD | {"training.local_batch_size": 3}
+TEXT = {"training.dataset": None, "training.dataset_path": None}
 
 # Packed examples, unless a case says otherwise.
 CASES = {
-    "no offload, whole sequences": (1, recompute("2") | {"training.dataset": None, "training.dataset_path": None}),
+    "no offload, whole sequences": (1, recompute("2") | TEXT | {"training.local_batch_size": 6}),
     "QLoRA, offload": (1, QLORA | TWO_TOGETHER),
     "LoRA, per-op, compiled": (1, LORA | recompute("op") | COMPILE | {"training.local_batch_size": 6}),
     "FSDP 3, tied, tiles": (3, TIED | TILES | OFFLOAD | {"offload.resident_layers": 1, "training.local_batch_size": 1}),

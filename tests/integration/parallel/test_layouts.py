@@ -62,9 +62,8 @@ CASES = {
     "one rank, resident blocks": Case(1, {}, {"offload.resident_layers": 2}),
     "one rank, weights stay": Case(1, {}, {"offload.weights": False}),
     "one rank, activations": Case(1, {}, {"offload.activations": True}),
-    "one rank, groups of three": Case(1, {}, {"offload.max_micro_batches": 3}),
+    "one rank, groups of three, pageable": Case(1, {}, {"offload.max_micro_batches": 3, "offload.pin_memory": False}),
     "one rank, disk": Case(1, {}, {"offload.disk_path": True}),
-    "one rank, pageable": Case(1, {}, {"offload.pin_memory": False}),
     "FSDP 3, one by one": Case(3, recompute("op"), {"offload.max_micro_batches": 1}),
     "FSDP 3, every option": Case(
         3,
@@ -97,7 +96,7 @@ def test_matches(name, accelerator, tmp_path):
     check(CASES[name], accelerator(CASES[name].ranks), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["one rank, tied", "FSDP 2", "FSDP 3", "FSDP 3, tied", "TP 2", "PP 2, 1F1B"])
+@pytest.mark.parametrize("name", ["one rank, tied", "FSDP 2", "FSDP 3", "TP 2", "PP 2, 1F1B"])
 def test_matches_on_the_cpu(name, tmp_path):
     check(CASES[name], "cpu", tmp_path)
 

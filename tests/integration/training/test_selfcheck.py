@@ -43,9 +43,9 @@ def plant_a_wrong_swiglu():
 def _train_with_a_wrong_twin_on_the_last_rank(values):
     if dist.get_rank() == dist.get_world_size() - 1:
         plant_a_wrong_swiglu()
-    with tiny_trainer(values) as trainer:
+    with tiny_trainer(values, checks_twins=True) as trainer:
         unused = [twin for twin in TWINS if not uses_twin(twin, trainer.world.device)]
-    return unused, train_on_rank(values)
+    return unused, train_on_rank(values, checks_twins=True)
 
 
 def test_a_twin_that_is_wrong_on_one_rank_gives_way_on_all_and_the_run_goes_on():
@@ -83,7 +83,7 @@ def _train_without_triton(values):
     with patch.dict(sys.modules, {"triton": None}):
         for name in ours:
             del sys.modules[name]
-        return train_on_rank(values)
+        return train_on_rank(values, checks_twins=True)
 
 
 def test_without_triton_there_is_one_notice_and_the_run_goes_on():
