@@ -28,6 +28,7 @@ from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.machine.host import threads_per_rank
 from torchtitan_ext.machine.state_file import StateFile
+from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.parallel.fsdp import Placement, shard_unit
 
 _JOIN_SECONDS = 1800  # rank 0 may still be loading its model
@@ -179,5 +180,7 @@ def _join_ranks(requested: str | torch.device | None) -> World:
         index = torch.accelerator.current_device_index()
     device = select_device(kind, index or 0)
     refuse_unusable_gpus(kind, torch_sees_none=device.type == "cpu")
+    if device.type == "cpu":
+        speed_up_bf16_matmuls()
     join_process_group(device, _JOIN_SECONDS)
     return World(device, Layout(shard=dist.get_world_size()))
