@@ -1,5 +1,6 @@
 """The difference between two configs, with its reasons, and the user's TOML with it applied. Imports no torch."""
 
+from collections import ChainMap
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,8 +69,13 @@ def rewritten_toml(config: Config) -> str:
         document = tomlkit.parse(read_text(config.source))
     except tomlkit.exceptions.TOMLKitError:  # a run's config.json
         document, in_file = tomlkit.document(), {}
-    for key, value in config.flat().items():
-        old = in_file.get(key)
+    # TOML has no null, and a list of tables must keep only the entries that were written in them.
+    dumps = (
+        group.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude_none=True) for group in config.groups
+    )
+    values = ChainMap(*dumps)
+    for key in config.flat():
+        old, value = in_file.get(key), values.get(key)
         if key not in config.given_keys:
             if old:  # a flag for its alternative has taken its place
                 table, name = _table_of(document, old.spelling)

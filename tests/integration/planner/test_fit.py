@@ -14,6 +14,7 @@ from tests.support.planning import machine, random_job, workload
 from tests.support.ranks import on_ranks
 from tests.support.training import tiny_trainer
 from torchtitan_ext.cli import main
+from torchtitan_ext.config.files import shipped_configs
 from torchtitan_ext.config.load import load_config, with_values
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
@@ -135,6 +136,17 @@ def test_a_rewritten_file_loads_as_the_config_that_it_was_made_from(text, tmp_pa
         replaced = [line for line in text.splitlines() if line not in rewritten.splitlines()]
         assert [line.split()[0] for line in replaced] == ["batch_size", "mode"]
         assert "batch_size = 1 # per GPU" in rewritten
+
+
+def test_tables_are_written_as_they_were_given(tmp_path):
+    flags = ["--optimizer.groups", '[{"match": ["*norm*"], "lr": 0.5}]', "--data.chat_template_kwargs.think=false"]
+    for source in [*shipped_configs().values(), REPOSITORY / "examples" / "mix.toml"]:
+        assert rewritten_toml(load_config(source, [], BUILT_IN)) == source.read_text()
+        config = load_config(source, flags, BUILT_IN)
+        (tmp_path / "config.json").write_text(json.dumps(config.flat()))
+        for each in (config, load_config(tmp_path / "config.json", [], BUILT_IN)):
+            (tmp_path / "out.toml").write_text(rewritten_toml(each))
+            assert load_config(tmp_path / "out.toml", [], BUILT_IN).flat() == config.flat()
 
 
 @pytest.mark.parametrize(
