@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -63,17 +64,18 @@ def _quantize_with_bitsandbytes(model: Any, device: torch.device) -> None:
     model.is_loaded_in_4bit = True
 
 
-def transformers_with_peft(values: dict[str, Any], liger: bool = False) -> Measurement:
-    from peft import LoraConfig, get_peft_model
-
+def transformers_step(values: dict[str, Any], liger: bool = False) -> Callable[[], None]:
+    """With PEFT if `values` ask for adapters. Weights, adapters and state are in bf16, which is its fastest."""
     config, device = config_from_values(values, BUILT_IN), select_device("auto", 0)
     model = _llama(config, device, liger)
     tokens = _tokens(config, model, device)
-    if config["lora.quantize_base"] == "nf4":
-        _quantize_with_bitsandbytes(model, device)
-    # With adapters in bf16, which is PEFT at its fastest.
-    adapters = LoraConfig(r=config["lora.rank"], target_modules="all-linear")
-    model = get_peft_model(model, adapters, autocast_adapter_dtype=False).train()
+    if config["lora.enable"]:
+        from peft import LoraConfig, get_peft_model
+
+        if config["lora.quantize_base"] == "nf4":
+            _quantize_with_bitsandbytes(model, device)
+        adapters = LoraConfig(r=config["lora.rank"], target_modules="all-linear")
+        model = get_peft_model(model, adapters, autocast_adapter_dtype=False).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
 
@@ -84,7 +86,11 @@ def transformers_with_peft(values: dict[str, Any], liger: bool = False) -> Measu
         optimizer.step()
         optimizer.zero_grad()
 
-    return time_steps(step, TIMED_STEPS, device)
+    return step
+
+
+def transformers_with_peft(values: dict[str, Any], liger: bool = False) -> Measurement:
+    return time_steps(transformers_step(values, liger), TIMED_STEPS, select_device("auto", 0))
 
 
 def transformers_with_offload_model(values: dict[str, Any], liger: bool = False) -> Measurement:

@@ -23,7 +23,8 @@ from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Split
 
 torch.set_num_threads(1)
-_import_torchao_quietly()
+if os.environ.get("TESTS_ON_GPU") != "1":  # it counts the GPUs, after which a forked process can use none
+    _import_torchao_quietly()
 windows._CHARS_PER_CALL = 4096  # a tiny run would tokenize thirty times the text that it reads
 
 # Numba's first call takes a second.
