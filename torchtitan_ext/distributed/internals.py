@@ -11,7 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import AllGatherResult
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.tensor import DTensor
+
+from torchtitan_ext.machine.bus import DeviceMirror
 
 NEWEST_TESTED_TORCH = (2, 14)
 
@@ -84,6 +89,16 @@ class FSDPParameter:
         managed._sharded_param_data = padded
         managed._setattr_on_modules(managed.sharded_param)
 
+    def gather_into(self, flat: Tensor) -> None:
+        """For a shard that is the whole weight: make `gathered` a view of `flat`, which FSDP2 will never free."""
+        managed, whole = self._managed, flat.view(self._managed.sharded_size)
+        managed.all_gather_outputs = [flat]
+        managed.init_unsharded_param()  # it begins at the start of the storage, so only its layout is of use
+        managed.all_gather_outputs = []
+        if isinstance(self.gathered, DTensor):
+            whole = DTensor(whole, self.gathered._spec, requires_grad=False)
+        managed._unsharded_param = nn.Parameter(whole, self.sharded.requires_grad)
+
 
 class FSDPGroup:
     """The parameters that FSDP2 gathers together, with hooks on the moments that its own API does not offer."""
@@ -95,6 +110,40 @@ class FSDPGroup:
         (self._group,) = [state._fsdp_param_group] if groups is None else groups or [None]
         managed = [] if self._group is None else self._group.fsdp_params
         self.parameters = [FSDPParameter(parameter) for parameter in managed]
+        self._before_gather: list[Callable[[], torch.Event | None]] = []
+        self._after_gather: list[Callable[[], None]] = []
+        self._after_first_gather: list[Callable[[], None]] = []
+        self._after_backward: list[Callable[[], None]] = []
+        self._awaited: list[torch.Event] = []
+        if (group := self._group) is not None:  # the work itself, which a rank with no peers does otherwise
+            self._start_gather, group.unshard = group.unshard, self._unshard
+            self._finish_gather, group.wait_for_unshard = group.wait_for_unshard, self._wait_for_unshard
+            self._end_backward, group.post_backward = group.post_backward, self._post_backward
+
+    def _unshard(self, async_op: bool = False) -> None:
+        for hook in reversed(self._before_gather):
+            if (event := hook()) is not None:
+                self._group._wait_all_gather_streams_on_event(event)
+                self._awaited.append(event)
+        self._start_gather(async_op)
+
+    def _wait_for_unshard(self) -> None:
+        while self._awaited:  # on one rank, the shards are read on this stream
+            self._await(self._awaited.pop())
+        was_gathering = self.is_gathering
+        self._finish_gather()
+        while self._after_first_gather:
+            self._after_first_gather.pop(0)()
+        for hook in self._after_gather if was_gathering else ():
+            hook()
+
+    def _post_backward(self, *unused: object) -> None:
+        self._end_backward()
+        for hook in self._after_backward:
+            hook()
+
+    def _await(self, event: torch.Event) -> None:
+        self._group.device_handle.current_stream(self._group.device.index).wait_event(event)
 
     def make_root(self) -> None:
         """Now, and not at the first forward, which might be that of a module inside."""
@@ -125,21 +174,7 @@ class FSDPGroup:
 
     def before_gather(self, hook: Callable[[], torch.Event | None]) -> None:
         """Call `hook` before the shards are read, for a prefetch too. The read waits for the event it returns."""
-        group, start, finish = self._group, self._group.unshard, self._group.wait_for_unshard
-        awaited: list[torch.Event] = []
-
-        def unshard(*args: Any, **kwargs: Any) -> None:
-            if (event := hook()) is not None:
-                group._wait_all_gather_streams_on_event(event)
-                awaited.append(event)
-            start(*args, **kwargs)
-
-        def wait_for_unshard() -> None:
-            while awaited:  # on one rank, the read is made here
-                group.device_handle.current_stream().wait_event(awaited.pop())
-            finish()
-
-        group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
+        self._before_gather.append(hook)
 
     @property
     def is_gathering(self) -> bool:
@@ -152,40 +187,18 @@ class FSDPGroup:
 
     def after_gather(self, hook: Callable[[], None]) -> None:
         """Call `hook` once the compute stream has waited for the shards to be read."""
-        group, finish = self._group, self._group.wait_for_unshard
-
-        def wait_for_unshard() -> None:
-            was_gathering = self.is_gathering
-            finish()
-            if was_gathering:
-                hook()
-
-        group.wait_for_unshard = wait_for_unshard
+        self._after_gather.append(hook)
 
     def after_first_gather(self, hook: Callable[[], None]) -> None:
-        group, finish = self._group, self._group.wait_for_unshard
-        pending = [hook]
-
-        def wait_for_unshard() -> None:
-            finish()
-            if pending:
-                pending.pop()()
-
-        group.wait_for_unshard = wait_for_unshard
+        self._after_first_gather.append(hook)
 
     def after_backward(self, hook: Callable[[], None]) -> None:
         """Call `hook` when the group's gradients are complete and its weights freed. It may be called again."""
-        group, post_backward = self._group, self._group.post_backward
-
-        def post_backward_then_hook(*args: Any, **kwargs: Any) -> None:
-            post_backward(*args, **kwargs)
-            hook()
-
-        group.post_backward = post_backward_then_hook
+        self._after_backward.append(hook)
 
     def prefetch_without_peers(self, upload: Upload) -> None:
         """With nobody to gather from, FSDP2 copies host shards in only when they are needed. Start at the prefetch."""
-        group, start, finish = self._group, self._group.unshard, self._group.wait_for_unshard
+        group, start, finish = self._group, self._start_gather, self._finish_gather
         on_host = [parameter._sharded_param_data for parameter in group.fsdp_params]
         in_flight: list[tuple[list[Tensor], torch.Event]] = []
 
@@ -193,71 +206,114 @@ class FSDPGroup:
             for parameter, shard in zip(group.fsdp_params, shards, strict=True):
                 parameter._sharded_param_data = shard
 
-        def unshard(*args: Any, **kwargs: Any) -> None:
-            start(*args, **kwargs)
+        def unshard(async_op: bool) -> None:
+            start(async_op)
             if group._all_gather_result is not None and not in_flight:
                 in_flight.append(upload(on_host))
 
         def wait_for_unshard() -> None:
             if in_flight:
                 on_device, arrived = in_flight.pop()
-                group.device_handle.current_stream().wait_event(arrived)
+                self._await(arrived)
                 point_at(on_device)
             finish()
             point_at(on_host)
 
-        group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
+        self._start_gather, self._finish_gather = unshard, wait_for_unshard
 
     # With nobody to gather from, FSDP2 still copies each shard, in forward and again in backward. For LoRA that is
-    # nearly half of all the bytes between the matmuls. Where the copy casts nothing, these two do without it.
+    # nearly half of all the bytes between the matmuls, and its work for each parameter is a fifth of the host's time.
+    # Where the copy casts nothing, these two do without both.
 
     def compute_on_shards(self) -> None:
         """For shards on the device that are whole weights: the module computes with them where they lie."""
-        for parameter in self._group.fsdp_params:  # FSDP2 then has no memory of its own for them, so it frees none
-            whole = parameter._sharded_param_data.view(parameter.sharded_size).data
-            parameter._unsharded_param = nn.Parameter(whole, parameter.sharded_param.requires_grad)
-        self._skip_copies()
+        shards = [parameter._sharded_param_data.data for parameter in self._group.fsdp_params]
+        self._gather_alone(shards, fill=lambda: None, free=lambda: None)
 
     def upload_in_place(self, on_side_stream: OnSideStream) -> None:
-        """For shards on the host: from the prefetch on, each goes straight to where the module will read it."""
-        self._skip_copies()
-        group, start, finish = self._group, self._group.unshard, self._group.wait_for_unshard
-        in_flight: list[torch.Event] = []
+        """For shards on the host: from the prefetch on, they go straight to where the module will read them."""
+        group = self._group
+        mirror = DeviceMirror([parameter._sharded_param_data for parameter in group.fsdp_params], group.device)
 
-        def unshard(*args: Any, **kwargs: Any) -> None:
-            start(*args, **kwargs)
-            if group._all_gather_result is None or in_flight:
-                return
-            for parameter in group.fsdp_params:
-                shard = parameter._sharded_param_data
-                parameter.init_all_gather_outputs([shard.numel()], [shard.dtype], 1, group.device)
-                parameter.alloc_all_gather_outputs()
-                parameter.init_unsharded_param()
+        def upload() -> torch.Event:
+            mirror.allocate()
             with on_side_stream() as arrived:
-                for parameter in group.fsdp_params:  # through `data`, or autograd would refuse the weight as changed
-                    parameter.all_gather_outputs[0].data.copy_(parameter._sharded_param_data, non_blocking=True)
-            in_flight.append(arrived)
+                mirror.upload()
+            return arrived
+
+        mirror.allocate()  # torch makes no view of a tensor that has no memory
+        self._gather_alone(mirror.tensors, upload, mirror.free)
+        mirror.free()
+
+    def _gather_alone(
+        self, flat: list[Tensor], fill: Callable[[], torch.Event | None], free: Callable[[], None]
+    ) -> None:
+        """Take the place of FSDP2's gather, which still says when. The module computes with views of `flat`."""
+        group = self._group
+        for parameter, memory in zip(self.parameters, flat, strict=True):
+            parameter.gather_into(memory)
+        show = _ModuleParameters(group.fsdp_params)
+
+        def unshard(async_op: bool) -> None:
+            is_needed = group.unshard_in_backward or group._training_state is not TrainingState.PRE_BACKWARD
+            if is_needed and not self.has_begun_gather:
+                group._all_gather_result = AllGatherResult(group._all_gather_output, fill(), None, [], [], [])
 
         def wait_for_unshard() -> None:
-            if in_flight:
-                group.device_handle.current_stream().wait_event(in_flight.pop())
-            finish()
+            if (result := group._all_gather_result) is None:
+                return
+            if result.all_gather_event is not None:
+                self._await(result.all_gather_event)
+            show.gathered()
+            group._sharded_state, group._all_gather_result = ShardedState.UNSHARDED, None
 
-        group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
+        def to_sharded() -> None:
+            if group._sharded_state is ShardedState.UNSHARDED:
+                show.sharded()
+                free()
+                group._sharded_state = ShardedState.SHARDED
 
-    def _skip_copies(self) -> None:
-        """Hand the module its gathered parameters, and let FSDP2 finish a gather that seems to have none."""
-        group, finish = self._group, self._group.wait_for_unshard
+        def pre_backward(default_prefetch: bool, *unused: object) -> None:
+            if group._training_state is not TrainingState.PRE_BACKWARD:
+                group._training_state = TrainingState.PRE_BACKWARD
+                self.gather()
+                if default_prefetch:
+                    group._backward_prefetch()
 
-        def wait_for_unshard() -> None:
-            parameters = group.fsdp_params
-            if group._all_gather_result is not None:
-                for parameter in parameters:
-                    parameter.to_unsharded()
-            group.fsdp_params = []
-            try:
-                finish()
-            finally:
-                group.fsdp_params = parameters
+        def post_backward() -> None:  # the engine has taken the gradients
+            group._training_state = TrainingState.POST_BACKWARD
+            if group.reshard_after_backward:
+                to_sharded()
 
-        group.wait_for_unshard = wait_for_unshard
+        self._start_gather, self._finish_gather = unshard, wait_for_unshard
+        group._to_sharded, group.pre_backward, self._end_backward = to_sharded, pre_backward, post_backward
+
+
+class _ModuleParameters:
+    """Sets the modules' parameters to their shards or to their gathered forms, with no call for each."""
+
+    def __init__(self, managed: list[Any]) -> None:
+        self._plain: list[tuple[dict[str, Any], str, Any]] = []
+        self._others: list[Any] = []  # tied ones, and those of a module that watches its attributes
+        self._managed = managed
+        for parameter in managed:
+            place = parameter._module_info
+            if place.shared_modules or type(place.module).__setattr__ is not nn.Module.__setattr__:
+                self._others.append(parameter)
+            else:
+                self._plain.append((place.module._parameters, place.param_name, parameter))
+
+    def gathered(self) -> None:
+        for parameter in self._managed:
+            if (is_trained := parameter.sharded_param.requires_grad) != parameter._unsharded_param.requires_grad:
+                parameter._unsharded_param.requires_grad_(is_trained)
+        for parameters, name, parameter in self._plain:
+            parameters[name] = parameter._unsharded_param
+        for parameter in self._others:
+            parameter._setattr_on_modules(parameter._unsharded_param)
+
+    def sharded(self) -> None:
+        for parameters, name, parameter in self._plain:
+            parameters[name] = parameter.sharded_param
+        for parameter in self._others:
+            parameter._setattr_on_modules(parameter.sharded_param)

@@ -75,8 +75,11 @@ class BlockUnit(Unit):
         self.block = model.blocks[layer]
 
     def compute(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        rope = batch.rope if batch.positions is None else batch.rope[batch.positions]
-        return self.block(hidden, rope, batch.host_positions)
+        return self.block(hidden, *self.constants(batch))
+
+    def constants(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        """What the block takes besides the hidden state."""
+        return batch.rope if batch.positions is None else batch.rope[batch.positions], batch.host_positions
 
 
 class LossUnit(Unit):

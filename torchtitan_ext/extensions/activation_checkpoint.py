@@ -8,9 +8,22 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan_ext.config.options import strategy_of
 from torchtitan_ext.config.strategy import Lever
-from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, is_outside, option
+from torchtitan_ext.extension import (
+    Extension,
+    Finding,
+    JobInfo,
+    Notice,
+    Policies,
+    Refusal,
+    is_outside,
+    option,
+    outside_contributors,
+)
+from torchtitan_ext.kernels.twins import uses_twin
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from torchtitan_ext.config.config import Config
     from torchtitan_ext.models.decoder import Decoder
 
@@ -95,6 +108,7 @@ class ActivationCheckpoint(Extension):
     def _apply(self, model: Decoder, policies: Policies, job: JobInfo) -> None:
         from torchtitan_ext.nn.mixin import mix_in
         from torchtitan_ext.nn.recompute import Checkpointed, CheckpointedPerOp
+        from torchtitan_ext.nn.rerun import Rerun
 
         strategy, together, has_route = job.config.strategy, policies.micro_batches_together, policies.route.value
         if policies.route.owner is not None and is_outside(policies.route.owner):
@@ -107,13 +121,27 @@ class ActivationCheckpoint(Extension):
             include={"preserve_rng_state", "determinism_check", "early_stop", "debug"}
         )
         for block, keep in zip(model.blocks, strategy.keeps(len(model.blocks), together), strict=True):
-            if keep == "input" and not has_route:
+            if keep == "input" and self._can_rerun(block, job):
+                mix_in(block, Rerun, has_dropout=strategy.trains_adapters and strategy.adapter_dropout > 0)
+            elif keep == "input" and not has_route:
                 mix_in(block, Checkpointed, checkpoint_arguments=arguments)
             # A route can keep these on the host, but cannot see into a compiled block.
             elif keep in ("attention", "costly") and (strategy.compiles or not has_route):
                 mix_in(
                     block, CheckpointedPerOp, checkpoint_arguments=arguments, keeps_only_attention=keep == "attention"
                 )
+
+    def _can_rerun(self, block: nn.Module, job: JobInfo) -> bool:
+        """Our own recomputation is for the plain block on the twins. torch's finds for any block where it can stop."""
+        from torchtitan_ext.models.block import Block
+
+        strategy = job.config.strategy
+        is_rewritten = strategy.compiles or strategy.tile_tokens or strategy.low_precision_matmuls
+        # An outside extension may also read the first pass's graph.
+        is_plain = (
+            type(block) is Block and job.layout.tensor == 1 and not (is_rewritten or outside_contributors(job.config))
+        )
+        return is_plain and uses_twin("projection", job.device) and self.early_stop and not self.debug
 
     def _explain_full(self, job: JobInfo) -> None:
         if job.config.strategy.offloads_activations:

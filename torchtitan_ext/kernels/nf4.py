@@ -10,4 +10,4 @@ BLOCK_SIZE = 64  # weights of a row that share a scale
 
 @triton_operator()
 def dequantize_nf4(codes: Tensor, scales: Tensor, level_pairs: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
-    return codes.new_empty(len(codes), columns, dtype=dtype)
+    return codes.new_empty(codes.shape[0], columns, dtype=dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_ext.kernels.operators import triton_operator
+from torchtitan_ext.kernels.operators import contiguous_like, triton_operator
 
 # The weight's gradient is a sum over all rows. Each program adds up this many, and torch adds up the programs, which
 # needs no atomics and so gives the same bits in every run.
@@ -15,12 +15,12 @@ ROWS_PER_PARTIAL_SUM = 8
 
 @triton_operator()
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x.new_empty(x.shape)
+    return contiguous_like(x)
 
 
 @triton_operator()
 def _add_rms_norm(x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape)
+    return contiguous_like(x), contiguous_like(x)
 
 
 @triton_operator()
@@ -28,7 +28,7 @@ def _rms_norm_backward(
     grad: Tensor, residual_grad: Tensor | None, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
 ) -> tuple[Tensor, Tensor]:
     partial_sums = -(-math.prod(x.shape[:-1]) // ROWS_PER_PARTIAL_SUM) if trains_weight else 0
-    return x.new_empty(x.shape), x.new_empty(partial_sums, x.shape[-1], dtype=torch.float32)
+    return contiguous_like(x), x.new_empty(partial_sums, x.shape[-1], dtype=torch.float32)
 
 
 def _gradients(ctx: Any, grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -1,7 +1,8 @@
 """Registers functions as torch operators.
 
 An operator is one opaque step to torch.compile, selective checkpointing and the planner, which learn the shapes of its
-results from its *fake* form. `torch.library.custom_op` does the same at several times the cost of each call.
+results from its *fake* form. The way through torch's dispatcher and back to Python takes as long as a launch, so on a
+GPU a call that none of them is watching goes straight to the body.
 """
 
 import functools
@@ -12,6 +13,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from torchtitan_ext.kernels.internals import operators_are_watched
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("torchtitan_ext", "FRAGMENT")
@@ -20,7 +23,7 @@ BODIES: dict[Any, Callable[..., Any]] = {}  # what each operator runs
 
 
 def operator(fake: Callable[..., Any], mutates: Collection[str] = ()) -> Callable[[F], F]:
-    """Decorates the operator's body. It has no gradient: call it inside an autograd function."""
+    """Decorates the operator's body, whose first argument is a tensor. Call it inside an autograd function."""
 
     def register(body: F) -> F:
         name = body.__name__.lstrip("_")
@@ -29,9 +32,19 @@ def operator(fake: Callable[..., Any], mutates: Collection[str] = ()) -> Callabl
         torch.library.register_fake(f"torchtitan_ext::{name}", fake, lib=_library)
         overload = getattr(torch.ops.torchtitan_ext, name).default
         BODIES[overload] = body
-        return cast(F, overload)
+
+        def call(first: Tensor, *others: Any, **named: Any) -> Any:
+            is_direct = not operators_are_watched() and first.is_cuda
+            return (body if is_direct else overload)(first, *others, **named)
+
+        return cast(F, functools.update_wrapper(call, body))
 
     return register
+
+
+def contiguous_like(x: Tensor) -> Tensor:
+    """Quicker than `new_empty`, whose parsing of a shape takes longer than the allocation."""
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def triton_operator(mutates: Collection[str] = ()) -> Callable[[F], F]:
@@ -52,7 +65,7 @@ def triton_operator(mutates: Collection[str] = ()) -> Callable[[F], F]:
         def body(*arguments: Any) -> Any:
             results = allocate(*arguments)
             outputs = (results,) if isinstance(results, Tensor) else results or ()
-            launcher()(*(a.contiguous() if isinstance(a, Tensor) else a for a in arguments), *outputs)
+            launcher()(*[a.contiguous() if isinstance(a, Tensor) else a for a in arguments], *outputs)
             return results
 
         return operator(allocate, mutates)(cast(F, body))

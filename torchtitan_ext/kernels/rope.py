@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_ext.kernels.operators import triton_operator
+from torchtitan_ext.kernels.operators import contiguous_like, triton_operator
 
 
 @triton_operator()
 def _rotate(x: Tensor, rope: Tensor, backwards: bool) -> Tensor:
-    return x.new_empty(x.shape)
+    return contiguous_like(x)
 
 
 class Rotate(torch.autograd.Function):

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_ext.kernels.operators import triton_operator
+from torchtitan_ext.kernels.operators import contiguous_like, triton_operator
 
 
 @triton_operator()
 def _swiglu(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
-    return gate.new_empty(gate.shape)
+    return contiguous_like(gate)
 
 
 @triton_operator()
 def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
-    return gate.new_empty(gate.shape), up.new_empty(up.shape)
+    return contiguous_like(gate), contiguous_like(up)
 
 
 class SwiGLU(torch.autograd.Function):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.rope import rope_pairs
 from torchtitan_ext.nn.attention import CausalAttention
+from torchtitan_ext.nn.mixin import has_hooks
 from torchtitan_ext.nn.norm import ZeroCenteredRMSNorm, add_and_normalize, normalize
 from torchtitan_ext.nn.projection import project
 from torchtitan_ext.nn.rope import rotate
@@ -46,11 +47,11 @@ class FeedForward(nn.Module):
         self.w2 = nn.Linear(args.ffn_dim, args.dim, bias=False)
         self.w3 = nn.Linear(args.dim, args.ffn_dim, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, is_read: bool = True) -> Tensor:
         gate, up = project(x, self.w1, self.w3)
         gated = swiglu(gate, up, self.is_gelu)
         del gate, up  # or they would add to the last matmul's peak
-        return project(gated, self.w2)[0]
+        return project(gated, self.w2, is_read=is_read)[0]
 
 
 class Block(nn.Module):
@@ -72,12 +73,23 @@ class Block(nn.Module):
         if type(self).mlp is not Block.mlp or "mlp" in self.__dict__:  # replaced, as tiles do, so it must be called
             x = x + self._attention_branch(normalize(x, self.attention_norm), rope, positions)
             return x + self.mlp(x)
-        x, normed = add_and_normalize(x, None, self.attention_norm)
-        x, normed = add_and_normalize(x, self._attention_branch(normed, rope, positions), self.ffn_norm)
+        x, normed = self._after_attention(x, rope, positions)
         return x + self._mlp_branch(normed)
+
+    def graph_terms(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The terms that `forward` adds up, for their graph alone. That seldom needs the last matmul's result."""
+        x, normed = self._after_attention(x, rope, positions)
+        if self.ffn_out_norm is not None or has_hooks(self.feed_forward):
+            return x, self._mlp_branch(normed)
+        return x, self.feed_forward(normed, is_read=False)
 
     def mlp(self, x: Tensor) -> Tensor:
         return self._mlp_branch(normalize(x, self.ffn_norm))
+
+    def _after_attention(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream, and its norm for the MLP."""
+        x, normed = add_and_normalize(x, None, self.attention_norm)
+        return add_and_normalize(x, self._attention_branch(normed, rope, positions), self.ffn_norm)
 
     def _attention_branch(self, normed: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
         return normalize(self.attention(normed, rope, positions), self.attention_out_norm)

@@ -4,9 +4,10 @@
 - An NF4 weight is dequantised for each use, and only its codes are kept for backward.
 - A weight that has a `GradientSum` gets its gradient there, and autograd never sees it.
 
-Checkpointing stops a recomputation once the last tensor that backward needs has been saved, but an autograd function
-saves only after it has computed. So there are two: `_Gradients` saves and computes nothing, and `_Outputs` computes
-and saves nothing. A recomputed block thus stops short of its last matmul, whose result backward would never read.
+torch's checkpointing stops a recomputation once the last tensor that backward needs has been saved, but an autograd
+function saves only after it has computed. So under it the work is split: `_Projection` saves and computes nothing, and
+`_Outputs` computes and saves nothing. A recomputed block thus stops short of its last matmul, whose result backward
+would never read.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan_ext.kernels.internals import saved_tensors_are_watched
 from torchtitan_ext.kernels.operators import operator
 from torchtitan_ext.nn import nf4
 
@@ -25,6 +27,21 @@ class GradientSum(Protocol):
 
     def add_product(self, output_grad: Tensor, x: Tensor) -> None:
         """Add `output_grad.T @ x`."""
+
+
+class StackedSum(NamedTuple):
+    """For matrices that were stacked, and multiplied by `scale`. Each of their `sums` can also `add` a gradient."""
+
+    sums: Sequence[Any]
+    rows: Sequence[int]
+    scale: float
+    dtype: torch.dtype  # of the matrices
+
+    def add_product(self, output_grad: Tensor, x: Tensor) -> None:
+        gradient = output_grad.t().mm(x)
+        gradient = (gradient if gradient.dtype == self.dtype else gradient.to(self.dtype)).mul_(self.scale)
+        for total, own in zip(self.sums, _split(gradient, self.rows, 0), strict=True):
+            total.add(own)
 
 
 def gradient_sum_of(weight: Tensor) -> GradientSum | None:
@@ -47,26 +64,42 @@ _TENSORS_PER_LAYER = 5  # the first fields of `Layer`
 
 
 def fused_projection(
-    x: Tensor, layers: Sequence[Layer], lora_a: Tensor | None = None, dropped: Tensor | None = None
+    x: Tensor,
+    layers: Sequence[Layer],
+    lora_a: Tensor | None = None,
+    dropped: Tensor | None = None,
+    lora_a_sum: GradientSum | None = None,
+    is_read: bool = True,
 ) -> Sequence[Tensor]:
     """`lora_a` is the adapters' first matrices, scaled and stacked. Their input is `dropped`, if that is given."""
-    low_rank = None if lora_a is None else F.linear((x if dropped is None else dropped).detach(), lora_a.detach())
+    low_rank = None
+    if lora_a is not None:
+        low_rank = F.linear(_rows((x if dropped is None else dropped).detach()), lora_a.detach())
     tensors: list[Any] = [tensor for layer in layers for tensor in layer[:_TENSORS_PER_LAYER]]
-    sums = [(layer.weight_sum, layer.lora_b_sum) for layer in layers]
-    stand_ins = _Gradients.apply(sums, x, dropped, lora_a, low_rank, *tensors)
+    if not torch.is_grad_enabled():
+        return _outputs(x, low_rank, tensors)
+    sums, is_split = ([layer[_TENSORS_PER_LAYER:] for layer in layers], lora_a_sum), saved_tensors_are_watched()
+    outputs = _Projection.apply(sums, is_read and not is_split, x, dropped, lora_a, low_rank, *tensors)
+    if not (is_read and is_split):
+        return outputs
     constants = [None if tensor is None else tensor.detach() for tensor in (x, low_rank, *tensors)]
-    return _Outputs.apply(constants, *stand_ins)
+    return _Outputs.apply(constants, *outputs)
 
 
-def _by_layer(tensors: Sequence[Any], low_rank: Any) -> list[tuple[Any, ...]]:
+def _outputs(x: Tensor, low_rank: Tensor | None, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    return tuple([linear_with_adapter(x, *layer) for layer in _by_layer(tensors, low_rank)])
+
+
+def _by_layer(tensors: Sequence[Any], low_rank: Tensor | None) -> list[tuple[Any, ...]]:
     """Each layer's tensors, and its adapter's columns of `low_rank`."""
-    layers, start = [], 0
-    for first in range(0, len(tensors), _TENSORS_PER_LAYER):
-        *others, lora_b = tensors[first : first + _TENSORS_PER_LAYER]
-        stop = start if lora_b is None else start + lora_b.shape[1]
-        layers.append((*others, lora_b, None if lora_b is None else low_rank[..., start:stop]))
-        start = stop
-    return layers
+    layers = [tensors[first : first + _TENSORS_PER_LAYER] for first in range(0, len(tensors), _TENSORS_PER_LAYER)]
+    ranks = [layer[-1].shape[1] for layer in layers if layer[-1] is not None]
+    columns = [] if low_rank is None else list(_split(low_rank, ranks, 1))
+    return [(*layer, None if layer[-1] is None else columns.pop(0)) for layer in layers]
+
+
+def _split(matrix: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+    return matrix.split_with_sizes(sizes, dim) if len(sizes) > 1 else (matrix,)
 
 
 def _matrix(weight: Tensor, scales: Tensor | None, level_pairs: Tensor | None, like: Tensor, columns: int) -> Tensor:
@@ -90,7 +123,7 @@ def linear_with_adapter(
 ) -> Tensor:
     out = F.linear(x, _matrix(weight, scales, level_pairs, x, x.shape[-1]), bias)
     if lora_b is not None and low_rank is not None:
-        _rows(out).addmm_(_rows(low_rank), lora_b.T)
+        _rows(out).addmm_(_rows(low_rank), lora_b.t())
     return out
 
 
@@ -98,61 +131,64 @@ class _Outputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, constants: list[Any], *stand_ins: Tensor) -> tuple[Tensor, ...]:
         x, low_rank, *tensors = constants
-        return tuple([linear_with_adapter(x, *layer) for layer in _by_layer(tensors, low_rank)])
+        return _outputs(x, low_rank, tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *grads
 
 
-class _Gradients(torch.autograd.Function):
-    """Its results have the outputs' shapes and no memory."""
+class _Projection(torch.autograd.Function):
+    """Unless it `computes`, its results have the outputs' shapes and no memory."""
 
     @staticmethod
     def forward(
-        ctx: Any, sums: list[Any], x: Tensor, dropped: Any, lora_a: Any, low_rank: Any, *tensors: Any
+        ctx: Any, sums: Any, computes: bool, x: Tensor, dropped: Any, lora_a: Any, low_rank: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         weights = tensors[::_TENSORS_PER_LAYER]
         reads_x = lora_a is not None and dropped is None
-        for weight, (weight_sum, _) in zip(weights, sums, strict=True):
+        for weight, (weight_sum, _) in zip(weights, sums[0], strict=True):
             reads_x = reads_x or weight.requires_grad or weight_sum is not None
-        ctx.sums, ctx.x_shape = sums, x.shape
+        ctx.sums, ctx.x_shape = sums, tuple(x.shape)
         ctx.save_for_backward(x if reads_x else None, dropped, lora_a, low_rank, *tensors)
-        return tuple([x.new_empty_strided((*x.shape[:-1], len(weight)), (0,) * x.ndim) for weight in weights])
+        if computes:
+            return _outputs(x, low_rank, tensors)
+        return tuple([x.new_empty_strided((*x.shape[:-1], weight.shape[0]), (0,) * x.ndim) for weight in weights])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, dropped, lora_a, low_rank, *tensors = ctx.saved_tensors
-        is_trained = ctx.needs_input_grad[-len(tensors) :]
+        (layer_sums, lora_a_sum), x_shape, is_trained = ctx.sums, ctx.x_shape, ctx.needs_input_grad[-len(tensors) :]
+        x = None if x is None else _rows(x)
         x_grad: Any = None
         low_rank_grads, tensor_grads = [], []
         for index, (weight, scales, level_pairs, _, lora_b, own_low_rank) in enumerate(_by_layer(tensors, low_rank)):
-            grad, (weight_sum, lora_b_sum) = _rows(grads[index]), ctx.sums[index]
+            grad, (weight_sum, lora_b_sum) = _rows(grads[index]), layer_sums[index]
             trains_weight, _, _, trains_bias, trains_b = is_trained[index * _TENSORS_PER_LAYER :][:_TENSORS_PER_LAYER]
-            x_grad = _plus_product(x_grad, grad, _matrix(weight, scales, level_pairs, grad, ctx.x_shape[-1]))
+            x_grad = _plus_product(x_grad, grad, _matrix(weight, scales, level_pairs, grad, x_shape[-1]))
             weight_grad = _weight_gradient(grad, x, weight_sum) if trains_weight or weight_sum else None
-            lora_b_grad = _weight_gradient(grad, own_low_rank, lora_b_sum) if trains_b else None
+            lora_b_grad = _weight_gradient(grad, own_low_rank, lora_b_sum) if trains_b or lora_b_sum else None
             tensor_grads += [weight_grad, None, None, grad.sum(0) if trains_bias else None, lora_b_grad]
             if lora_b is not None:
-                low_rank_grads.append(grad @ lora_b)
+                low_rank_grads.append(grad.mm(lora_b))
 
         dropped_grad = lora_a_grad = None
         if lora_a is not None:
-            low_rank_grad = torch.cat(low_rank_grads, dim=1) if len(low_rank_grads) > 1 else low_rank_grads[0]
-            lora_a_grad = _weight_gradient(low_rank_grad, x if dropped is None else dropped, None)
+            low_rank_grad = torch.cat(low_rank_grads, 1) if len(low_rank_grads) > 1 else low_rank_grads[0]
+            lora_a_grad = _weight_gradient(low_rank_grad, x if dropped is None else _rows(dropped), lora_a_sum)
             if dropped is None:
                 x_grad = _plus_product(x_grad, low_rank_grad, lora_a)
             else:
-                dropped_grad = (low_rank_grad @ lora_a).view(ctx.x_shape)
-        return None, x_grad.view(ctx.x_shape), dropped_grad, lora_a_grad, None, *tensor_grads
+                dropped_grad = low_rank_grad.mm(lora_a).view(*x_shape)
+        return None, None, x_grad.view(*x_shape), dropped_grad, lora_a_grad, None, *tensor_grads
 
 
 def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if total is None else total.addmm_(a, b)
+    return a.mm(b) if total is None else total.addmm_(a, b)
 
 
 def _weight_gradient(output_grad: Tensor, x: Tensor, gradient_sum: GradientSum | None) -> Tensor | None:
     if gradient_sum is None:
-        return output_grad.T @ _rows(x)
-    gradient_sum.add_product(output_grad, _rows(x))
+        return output_grad.t().mm(x)
+    gradient_sum.add_product(output_grad, x)
     return None

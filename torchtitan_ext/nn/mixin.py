@@ -19,5 +19,15 @@ def mixed(mixin: type[nn.Module], base: type[nn.Module]) -> type[nn.Module]:
 
 def is_unaltered(module: nn.Module, known_types: Collection[type]) -> bool:
     """Whether a twin may do the module's work without calling it: an extension's hook or subclass would be skipped."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return type(module) in known_types and not any(hooks) and "forward" not in module.__dict__
+    return type(module) in known_types and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Or a `forward` of its own in place of its class's."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )

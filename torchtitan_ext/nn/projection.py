@@ -1,4 +1,8 @@
-"""Linear layers that share an input."""
+"""Linear layers that share an input.
+
+This runs four times in each pass through a block, so it reads a layer's parameters from their dictionary: an attribute
+of a module takes the host ten times as long.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,57 +12,78 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_ext.kernels.twins import uses_twin
-from torchtitan_ext.nn.fused_projection import Layer, fused_projection, gradient_sum_of
+from torchtitan_ext.nn.fused_projection import GradientSum, Layer, StackedSum, fused_projection, gradient_sum_of
 from torchtitan_ext.nn.lora import LowRank, NF4Linear
 from torchtitan_ext.nn.mixin import is_unaltered, mixed
 
 _FUSED_TYPES = (nn.Linear, NF4Linear, mixed(LowRank, nn.Linear), mixed(LowRank, NF4Linear))
 
 
-def project(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-    """Each layer's output. The twin does the work of the layers that it knows, and any others are called."""
+def project(x: Tensor, *layers: nn.Module, is_read: bool = True) -> Sequence[Tensor]:
+    """Each layer's output. The twin does the work of the layers that it knows, and any others are called.
+
+    An output that `is_read` by nobody is there for its gradient alone, and may have no values.
+    """
     if not (uses_twin("projection", x.device) and _can_fuse(x, layers)):
         return [layer(x) for layer in layers]
     adapted: list[Any] = [layer for layer in layers if isinstance(layer, LowRank)]
-    drops = any(layer.training and layer.lora_dropout > 0 for layer in adapted)
+    drops = any([layer.training and layer.lora_dropout > 0 for layer in adapted])  # noqa: C419 - quicker
     if drops and len(layers) > 1:  # each adapter has a mask of its own, so they share no input
-        return [project(x, layer)[0] for layer in layers]
+        return [project(x, layer, is_read=is_read)[0] for layer in layers]
     dropped = F.dropout(x, adapted[0].lora_dropout) if drops else None
-    return fused_projection(x, [_describe(layer, x.dtype) for layer in layers], _stacked_a(adapted, x.dtype), dropped)
+    # Autograd need not know of a weight that has a sum, so long as it calls backward for the sake of x.
+    dtype, takes_sums = x.dtype, x.requires_grad and torch.is_grad_enabled()
+    described = [_describe(layer, dtype, takes_sums) for layer in layers]
+    lora_a, lora_a_sum = _stacked_a(adapted, dtype, takes_sums) if adapted else (None, None)
+    return fused_projection(x, described, lora_a, dropped, lora_a_sum, is_read)
 
 
 def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
     for layer in layers:
-        if not is_unaltered(layer, _FUSED_TYPES):
-            return False
         # A tensor subclass, such as a quantised weight, has a matmul of its own.
-        if isinstance(layer, nn.Linear) and hasattr(layer.weight, "__tensor_flatten__"):
+        if not is_unaltered(layer, _FUSED_TYPES) or hasattr(layer._parameters.get("weight"), "__tensor_flatten__"):
             return False
     if torch.compiler.is_compiling() and {type(layer) for layer in layers} == {nn.Linear}:
         return False  # inductor tunes and overlaps only the matmuls that it sees
     return not torch.is_autocast_enabled(x.device.type)
 
 
-def _describe(layer: Any, dtype: torch.dtype) -> Layer:
+def _describe(layer: Any, dtype: torch.dtype, takes_sums: bool) -> Layer:
+    parameters = layer._parameters
+    scales = level_pairs = weight_sum = lora_b = lora_b_sum = None
     if not isinstance(layer, NF4Linear):
-        described = Layer(layer.weight, weight_sum=gradient_sum_of(layer.weight))
-    elif layer.dequantized is None:
-        # The layers share their levels, and torch.compile refuses a function that is given one tensor twice.
-        described = Layer(layer.weight_codes.view(torch.uint8), layer.weight_scales, layer.level_pairs.detach())
+        weight, weight_sum = _with_sum(parameters["weight"], takes_sums)
+    elif layer.dequantized is not None:
+        weight = layer.dequantized
     else:
-        described = Layer(layer.dequantized)
-    if layer.bias is not None:
-        described = described._replace(bias=layer.bias.to(dtype))
-    if not isinstance(layer, LowRank):
-        return described
-    return described._replace(lora_b=layer.lora_b.to(dtype), lora_b_sum=gradient_sum_of(layer.lora_b))
+        weight, scales = parameters["weight_codes"].view(torch.uint8), parameters["weight_scales"]
+        level_pairs = layer._buffers["level_pairs"]
+        if torch.compiler.is_compiling():  # the layers share it, and a compiled function cannot take one tensor twice
+            level_pairs = level_pairs.detach()
+    bias = None if parameters["bias"] is None else _cast(parameters["bias"], dtype)
+    if isinstance(layer, LowRank):
+        lora_b, lora_b_sum = _with_sum(parameters["lora_b"], takes_sums)
+        lora_b = _cast(lora_b, dtype)
+    return Layer(weight, scales, level_pairs, bias, lora_b, weight_sum, lora_b_sum)
 
 
-def _stacked_a(adapted: Sequence[LowRank], dtype: torch.dtype) -> Tensor | None:
+def _stacked_a(adapted: Sequence[Any], dtype: torch.dtype, takes_sums: bool) -> tuple[Tensor, GradientSum | None]:
     """The adapters' first matrices as one. Their scales go in here, where the fewest numbers are multiplied."""
-    if not adapted:
-        return None
-    if len(adapted) > 1 and len({layer.lora_scale for layer in adapted}) == 1:
-        return (torch.cat([layer.lora_a for layer in adapted]) * adapted[0].lora_scale).to(dtype)
-    scaled = [layer.lora_a * layer.lora_scale for layer in adapted]
-    return (torch.cat(scaled) if len(scaled) > 1 else scaled[0]).to(dtype)
+    matrices, scales = [layer._parameters["lora_a"] for layer in adapted], [layer.lora_scale for layer in adapted]
+    if len(set(scales)) > 1:
+        return _cast(torch.cat([matrix * scale for matrix, scale in zip(matrices, scales, strict=True)]), dtype), None
+    sums: list[Any] = [gradient_sum_of(matrix) for matrix in matrices] if takes_sums else [None]
+    stacked_sum = None
+    if None not in sums:
+        matrices = [matrix.detach() for matrix in matrices]
+        stacked_sum = StackedSum(sums, [matrix.shape[0] for matrix in matrices], scales[0], matrices[0].dtype)
+    return _cast((torch.cat(matrices) if len(matrices) > 1 else matrices[0]) * scales[0], dtype), stacked_sum
+
+
+def _with_sum(weight: Tensor, takes_sums: bool) -> tuple[Tensor, GradientSum | None]:
+    gradient_sum = gradient_sum_of(weight) if takes_sums else None
+    return weight if gradient_sum is None else weight.detach(), gradient_sum
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -39,6 +39,10 @@ class ShardedParameter:
     def padded_numel(self) -> int:
         return self.fsdp.padded_shape.numel()
 
+    @property
+    def padded_bytes(self) -> int:
+        return self.padded_numel * self.fsdp.sharded.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class ShardedUnit:

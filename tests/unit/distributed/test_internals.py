@@ -15,12 +15,13 @@ from torchtitan_ext.distributed import internals
 GROUP = """
     fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
     _wait_all_gather_streams_on_event is_unsharded finalize_backward _to_sharded _prefetch_unshard
+    _all_gather_output _sharded_state _training_state unshard_in_backward reshard_after_backward pre_backward
+    _backward_prefetch
 """
 PARAMETER = """
     sharded_param unsharded_param sharded_size padded_sharded_param_size to_sharded_dtensor
     _sharded_local_tensor _sharded_param_data _setattr_on_modules shard_mesh_from_root
-    _unsharded_param all_gather_outputs init_all_gather_outputs alloc_all_gather_outputs init_unsharded_param
-    to_unsharded
+    _unsharded_param all_gather_outputs init_unsharded_param _module_info
 """
 
 
@@ -42,10 +43,7 @@ SIGNATURES = {
     "FSDPParam": {
         "to_sharded_dtensor": ["tensor"],
         "_setattr_on_modules": ["param"],
-        "init_all_gather_outputs": ["all_gather_input_numels", "all_gather_input_dtypes", "world_size", "device"],
-        "alloc_all_gather_outputs": [],
         "init_unsharded_param": [],
-        "to_unsharded": [],
     },
 }
 
@@ -111,6 +109,8 @@ def test_before_the_first_step_every_group_has_its_timeout_and_a_pipelines_is_co
     [
         "cuda.memory._record_memory_history",
         "cuda.memory._dump_snapshot",
+        "_C._len_torch_dispatch_stack",
+        "_C._autograd._top_saved_tensors_default_hooks",
     ],
 )
 def test_torch_has(name):

@@ -6,7 +6,6 @@ others, each as soon as the device has taken the block that was there. Where for
 blocks are still in their buffers.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -23,14 +22,14 @@ from torch import Tensor
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.prepared_file import PreparedFile
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.bus import ALIGNMENT_BYTES, aligned
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.threads import sleep_until
-from torchtitan_ext.parallel.fsdp import ShardedParameter, ShardedUnit
+from torchtitan_ext.parallel.fsdp import ShardedUnit
 
 BUFFERS = 3  # one that the device is taking, and two ahead
 CHUNK_BYTES = 16 << 20
 _THREADS = 4  # an NVMe disk needs several requests in flight
-_ALIGNMENT_BYTES = 256
 
 
 @dataclass
@@ -56,7 +55,7 @@ class DiskBase:
         own = [[p for p in unit.parameters if not p.shard.trainable and is_base(p.shard.name)] for unit in units]
         self._units = [unit for unit, parameters in zip(units, own, strict=True) if parameters]
         self._parameters = list(filter(None, own))
-        starts = [list(accumulate(map(_aligned_bytes, parameters), initial=0)) for parameters in self._parameters]
+        starts = [list(accumulate((aligned(p.padded_bytes) for p in block), initial=0)) for block in self._parameters]
         self._sizes = [block_starts[-1] for block_starts in starts]
         *self._offsets, size_bytes = accumulate(self._sizes, initial=0)
         self._file = PreparedFile(folder, setting, size_bytes)
@@ -71,7 +70,7 @@ class DiskBase:
         for block, parameters in enumerate(self._parameters):
             for parameter, start in zip(parameters, starts[block], strict=False):
                 name, dtype = parameter.shard.name, parameter.fsdp.sharded.dtype
-                memory = self._buffer(block).memory.narrow(0, start, parameter.padded_numel * dtype.itemsize)
+                memory = self._buffer(block).memory.narrow(0, start, parameter.padded_bytes)
                 self.shards[name], self._block_of[name] = memory.view(dtype), block
 
     def hook_gathers(self) -> None:
@@ -88,7 +87,7 @@ class DiskBase:
             return
         shards = (p for parameters in self._parameters for p in parameters)
         layout = [(p.shard.name, repr(p.shard.box), p.padded_numel, str(p.fsdp.sharded.dtype)) for p in shards]
-        with self._file.opening([identity, layout, CHUNK_BYTES, _ALIGNMENT_BYTES], version) as is_ready:
+        with self._file.opening([identity, layout, CHUNK_BYTES, ALIGNMENT_BYTES], version) as is_ready:
             self._written = None if is_ready else set()
             for buffer in self._buffers:
                 buffer.block = None
@@ -180,8 +179,3 @@ class DiskBase:
             transfer.result()
         buffer.transfers.clear()
         self.waited_seconds += time.perf_counter() - started
-
-
-def _aligned_bytes(parameter: ShardedParameter) -> int:
-    size_bytes = parameter.padded_numel * parameter.fsdp.sharded.dtype.itemsize
-    return math.ceil(size_bytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES

@@ -34,6 +34,7 @@ from torchtitan_ext.engine.fast.host_update import HostUpdate
 from torchtitan_ext.engine.fast.side_stream import SideStream
 from torchtitan_ext.engine.fast.state_store import InMemory, OnDisk, StateStore
 from torchtitan_ext.engine.fast.unit_state import UnitState
+from torchtitan_ext.machine.bus import copy_in_slices
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.state_file import StateFile
 from torchtitan_ext.models.weights import WeightSource
@@ -222,7 +223,7 @@ class FastEngine:
             return None
         state.device_copy_is_stale = False
         with self._uploads.running() as arrived:
-            state.device_copy.copy_(state.weights, non_blocking=True)
+            copy_in_slices(state.device_copy, state.weights)
         return arrived
 
     def close(self) -> None:

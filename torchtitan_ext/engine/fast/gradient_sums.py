@@ -25,12 +25,24 @@ class UnitSum:
 
     def place_of(self, parameter: ShardedParameter) -> tuple[Tensor, bool]:
         """Its columns, and whether nothing has been written to them yet. The caller must then write all of them."""
+        name = parameter.shard.name
+        values, is_first = self.claim(name)
+        return values.narrow(1, self._state.starts[name], parameter.padded_numel), is_first
+
+    def claim(self, name: str) -> tuple[Tensor, bool]:
+        """As `place_of`, but all of the columns."""
         if self._values is None:
             self._values, self._unwritten = torch.empty(self._shape, device=self._device), set(self._state.starts)
-        name = parameter.shard.name
         is_first = name in self._unwritten
         self._unwritten.discard(name)
-        return self._values.narrow(1, self._state.starts[name], parameter.padded_numel), is_first
+        return self._values, is_first
+
+    def whole_place_of(self, parameter: ShardedParameter) -> tuple[tuple[int, ...], tuple[int, ...], int] | None:
+        """The shape, strides and offset of its gradient, if that lies in one piece."""
+        if self._shape[0] > 1:
+            return None
+        shape = tuple(parameter.shard.box.sizes)
+        return shape, torch.empty(shape, device="meta").stride(), self._state.starts[parameter.shard.name]
 
     def take(self) -> Tensor:
         """All of it, flat, with zeros for the parameters that got no gradient."""
@@ -45,16 +57,30 @@ class UnitSum:
 class ParameterSum:
     """One parameter's part of a `UnitSum`."""
 
-    def __init__(self, unit_sum: UnitSum, parameter: ShardedParameter) -> None:
-        self._unit_sum, self._parameter = unit_sum, parameter
+    def __init__(self, unit_sum: UnitSum, parameter: ShardedParameter, received: set[str] | None = None) -> None:
+        """The parameter's name joins `received` with each gradient."""
+        self._unit_sum, self._parameter, self._name = unit_sum, parameter, parameter.shard.name
+        self._received = set() if received is None else received
+        self._whole_place = unit_sum.whole_place_of(parameter)
 
     def add(self, gradient: Tensor) -> None:
+        self._received.add(self._name)
+        if self._whole_place is not None:
+            values, is_first = self._unit_sum.claim(self._name)
+            total = values.as_strided(*self._whole_place)
+            (total.copy_ if is_first else total.add_)(gradient)
+            return
         flat = gradient.reshape(-1)
         parts, is_first = self._parts(len(flat))
         for total, own in parts:
             (total.copy_ if is_first else total.add_)(flat[own].view(total.shape))
 
     def add_product(self, output_grad: Tensor, x: Tensor) -> None:
+        self._received.add(self._name)
+        if self._whole_place is not None:
+            values, is_first = self._unit_sum.claim(self._name)
+            add_product(values.as_strided(*self._whole_place), output_grad.t(), x, is_first)
+            return
         columns = x.shape[1]
         parts, is_first = self._parts(output_grad.shape[1] * columns)
         for total, own in parts:

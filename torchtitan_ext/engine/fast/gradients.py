@@ -20,6 +20,7 @@ from torchtitan_ext.engine.fast.host_update import HostUpdate
 from torchtitan_ext.engine.fast.side_stream import SideStream
 from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.machine.bus import copy_in_slices
 from torchtitan_ext.optim.norm import squared_norm
 
 # A bf16 sum is rounded by each backward pass that adds to it. So many roundings stay within the gradients' own error.
@@ -50,19 +51,19 @@ class GradientReducer:
         weak_self = weakref.proxy(self)  # the collector cannot see through a tensor's hook, and would free no model
         for parameter in state.trained:
             name, gathered = parameter.shard.name, parameter.fsdp.gathered
-            self._totals[name] = ParameterSum(self._sums[state], parameter)
+            self._totals[name] = ParameterSum(self._sums[state], parameter, self.received)
             gathered.register_post_accumulate_grad_hook(partial(GradientReducer._add, weak_self, name))
             if uses_twin("gradient_sum", self._device):
                 gathered.gradient_sum = self._totals[name]  # type: ignore[attr-defined]
 
-    @torch.no_grad()
     def _add(self, name: str, gathered: nn.Parameter) -> None:
-        self.received.add(name)
         gradient, gathered.grad = gathered.grad, None
+        if gradient is None:  # its matmul has added it already
+            return
+        gradient = gradient.detach()
         if isinstance(gradient, DTensor) and isinstance(gathered, DTensor):
             gradient = gradient.redistribute(placements=gathered.placements).to_local()
-        if gradient is not None:  # else its matmul has added it already
-            self._totals[name].add(gradient)
+        self._totals[name].add(gradient)
 
     @torch.no_grad()
     def _reduce(self, state: UnitState) -> None:
@@ -94,14 +95,20 @@ class GradientReducer:
         passes, is_rounded = self._passes[state], state.gradient.dtype != reduced.dtype
         self._passes[state] += 1
         if passes:
-            reduced += state.gradient.to(self._device, non_blocking=True)
+            reduced += self._on_device(state.gradient)
         if is_rounded and passes > ROUNDED_PASSES:
-            reduced += state.gradient_remainder.to(self._device, non_blocking=True)
+            reduced += self._on_device(state.gradient_remainder)
         self._squared_norms[state] = squared_norm(reduced[: state.counted_numel])
         stored = reduced.to(state.gradient.dtype)
-        state.gradient.copy_(stored, non_blocking=True)
+        copy_in_slices(state.gradient, stored)
         if is_rounded and passes >= ROUNDED_PASSES:
-            state.gradient_remainder.copy_(reduced.sub_(stored).to(stored.dtype), non_blocking=True)
+            copy_in_slices(state.gradient_remainder, reduced.sub_(stored).to(stored.dtype))
+
+    def _on_device(self, flat: Tensor) -> Tensor:
+        if flat.device == self._device:
+            return flat
+        copy_in_slices(copy := torch.empty_like(flat, device=self._device), flat)
+        return copy
 
     def squared_norm(self) -> Tensor:
         self._settle()

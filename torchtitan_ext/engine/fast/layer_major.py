@@ -30,6 +30,7 @@ from torchtitan_ext.engine.fast.kept_outputs import KeptOutputs
 from torchtitan_ext.engine.units import EmbeddingUnit, LossUnit, MicroBatch, Unit
 from torchtitan_ext.nn.lora import holding_dequantized
 from torchtitan_ext.nn.recompute import is_attention, is_costly
+from torchtitan_ext.nn.rerun import Rerun
 
 Backward = Callable[[], None]
 
@@ -106,7 +107,8 @@ class LayerMajor:
     def _block(self, unit: Unit) -> Backward:
         inputs, self._hidden = self._hidden, {}
         keep = self._keeps[unit.layer or 0] if self._keeps else "input"
-        passes = {n: _BlockPass(unit, batch, keep, inputs[n], self._offload) for n, batch in enumerate(self._batches)}
+        kind = _RerunPass if isinstance(getattr(unit, "block", None), Rerun) and keep == "input" else _BlockPass
+        passes = {n: kind(unit, batch, keep, inputs[n], self._offload) for n, batch in enumerate(self._batches)}
         self._blocks.append(passes)
         # One micro-batch would gain too little for a whole dequantised block, and a whole graph would hold on to it.
         shares_weights = len(self._batches) > 1 and keep != "everything"
@@ -196,6 +198,21 @@ class _BlockPass:
 
     def _compute(self, anchor: Tensor) -> Tensor:
         return self._unit.compute(_BlockInput.apply(anchor, self), self._batch)
+
+
+class _RerunPass(_BlockPass):
+    """The same for a block that builds its graph only in backward."""
+
+    _unit: Any
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        self._random_state = self._unit.block.random_state(hidden.device)
+        return self._unit.compute(hidden, self._batch)  # inside `_Link`, where autograd is off
+
+    def backward(self, output_grad: Tensor) -> Tensor:
+        assert self._input is not None
+        hidden = self._offload.take(self._input, for_good=True)
+        return self._unit.block.backward(hidden, self._unit.constants(self._batch), output_grad, self._random_state)
 
 
 class _BlockInput(torch.autograd.Function):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torchtitan_ext.machine.bus import copy_in_slices
+
 
 class SideStream:
     """A stream whose tensors belong to the compute stream, which gets them back only after waiting for the work.
@@ -24,7 +26,7 @@ class SideStream:
     @contextlib.contextmanager
     def running(self, *after: torch.Event | None) -> Iterator[torch.Event]:
         """Run the body here, after all compute that was issued so far. The event that it yields marks its end."""
-        self._stream.wait_stream(self._module.current_stream())
+        self._stream.wait_stream(self._module.current_stream(self._device.index))
         for event in after:
             if event is not None:
                 self._stream.wait_event(event)
@@ -38,12 +40,12 @@ class SideStream:
         on_device = [torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device) for tensor in on_host]
         with self.running(*after) as arrived:
             for destination, source in zip(on_device, on_host, strict=True):
-                destination.copy_(source, non_blocking=True)
+                copy_in_slices(destination.view(-1), source.view(-1))
         return on_device, arrived
 
     def await_event(self, event: torch.Event) -> None:
         """Make the compute stream wait. The host does not."""
-        self._module.current_stream().wait_event(event)
+        self._module.current_stream(self._device.index).wait_event(event)
 
     def keep_until(self, event: torch.Event, *tensors: Tensor) -> None:
         """Keep these alive while this stream reads them, in place of those that were kept before."""

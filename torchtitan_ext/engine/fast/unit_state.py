@@ -11,6 +11,7 @@ from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.state_store import InMemory, StateStore
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.machine.bus import aligned
 from torchtitan_ext.optim.adam import AdamStep, EarlyPass
 from torchtitan_ext.optim.formats import Compact, Format, Split
 from torchtitan_ext.optim.state import Field
@@ -51,6 +52,7 @@ class UnitState:
         def zeros(numel: int, dtype: torch.dtype, on_host: bool) -> Tensor:
             return host_memory.zeros(numel, dtype) if on_host else torch.zeros(numel, dtype=dtype, device=device)
 
+        streamed = streamed or {}
         self.unit = unit
         self.resident = resident
         # Copies that other tensor-parallel ranks also hold come last, so that the norm counts one leading slice.
@@ -68,17 +70,20 @@ class UnitState:
         self._format, self._zeros = format, zeros
         self._store = make_store(format.state_dtypes, self.numel)
 
-        self._frozen: dict[str, Tensor] = {}
+        # The frozen shards lie end to end too, so that they cross the bus together.
+        self._frozen = {p.shard.name: streamed[p.shard.name] for p in unit.parameters if p.shard.name in streamed}
+        frozen = [p for p in unit.parameters if not p.shard.trainable and p.shard.name not in streamed]
+        *offsets, frozen_bytes = accumulate((aligned(parameter.padded_bytes) for parameter in frozen), initial=0)
+        memory = zeros(frozen_bytes, torch.uint8, unit.placement.on_host)
+        for parameter, offset in zip(frozen, offsets, strict=True):
+            own = memory.narrow(0, offset, parameter.padded_bytes)
+            self._frozen[parameter.shard.name] = own.view(parameter.fsdp.sharded.dtype)
+
         held = self.weights if self.device_copy is None else self.device_copy
         for parameter in unit.parameters:
             name, numel = parameter.shard.name, parameter.padded_numel
-            if parameter.shard.trainable:
-                parameter.fsdp.adopt(held.narrow(0, self.starts[name], numel))
-                continue
-            memory = (streamed or {}).get(name)
-            dtype, on_host = parameter.fsdp.sharded.dtype, unit.placement.on_host
-            self._frozen[name] = zeros(numel, dtype, on_host) if memory is None else memory
-            parameter.fsdp.adopt(self._frozen[name])
+            is_trained = parameter.shard.trainable
+            parameter.fsdp.adopt(held.narrow(0, self.starts[name], numel) if is_trained else self._frozen[name])
 
     @cached_property
     def gradient_remainder(self) -> Tensor:

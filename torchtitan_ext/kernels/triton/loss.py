@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchtitan_ext.kernels.triton.launch import launch
 from torchtitan_ext.kernels.triton.tiles import load, own_tile, store, tile_for
 
 _MAX_COLUMNS = 8192  # of a row at one time. A program goes through a whole row, so it needs many loads in flight
@@ -48,13 +49,9 @@ def logit_statistics(
     logits: Tensor, labels: Tensor, first_id: int, log_normalizer: Tensor, label_logit: Tensor
 ) -> None:
     (rows, width), tile = logits.shape, tile_for(logits.shape[1], _MAX_COLUMNS)
-    _statistics[tile.grid(rows, 1)](
-        logits, labels, first_id, log_normalizer, label_logit, rows, width, *tile, **tile.options()
-    )
+    launch(_statistics, tile.grid(rows, 1), tile, logits, labels, first_id, log_normalizer, label_logit, rows, width)
 
 
 def logits_to_gradient(logits: Tensor, labels: Tensor, first_id: int, log_normalizer: Tensor, scale: Tensor) -> None:
     (rows, width), tile = logits.shape, tile_for(logits.shape[1])
-    _gradient[tile.grid(rows, width)](
-        logits, labels, first_id, log_normalizer, scale, rows, width, *tile, **tile.options()
-    )
+    launch(_gradient, tile.grid(rows, width), tile, logits, labels, first_id, log_normalizer, scale, rows, width)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchtitan_ext.kernels.triton.launch import launch
 from torchtitan_ext.kernels.triton.tiles import store, tile_for
 
 
@@ -32,6 +33,5 @@ def dequantize_nf4(
 ) -> None:
     blocks, blocks_per_row = scales.numel(), scales.shape[1]
     tile = tile_for(2 * codes.shape[1] // blocks_per_row)
-    _dequantize[tile.grid(blocks, 1)](
-        codes, scales, level_pairs, weight, blocks, blocks_per_row, columns, *tile, **tile.options(values_per_thread=8)
-    )
+    arguments = codes, scales, level_pairs, weight, blocks, blocks_per_row, columns
+    launch(_dequantize, tile.grid(blocks, 1), tile, *arguments, values_per_thread=8)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchtitan_ext.kernels.norm import ROWS_PER_PARTIAL_SUM
+from torchtitan_ext.kernels.triton.launch import launch
 from torchtitan_ext.kernels.triton.tiles import Tile, load, own_tile, rounded, store, tile_for, widened
 
 
@@ -57,8 +58,8 @@ def add_rms_norm(
     x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, total: Tensor | None, output: Tensor
 ) -> None:
     width = x.shape[-1]
-    rows, tile = x.numel() // width, tile_for(width, max_columns=width)
-    _forward[tile.grid(rows, width)](x, branch, weight, total, output, eps, rows, width, *tile, **tile.options())
+    rows, tile = x.numel() // width, tile_for(width, width)
+    launch(_forward, tile.grid(rows, width), tile, x, branch, weight, total, output, eps, rows, width)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, output: Tensor) -> None:
@@ -70,10 +71,11 @@ def rms_norm_backward(
     x_grad: Tensor, partial_sums: Tensor,
 ) -> None:  # fmt: skip
     width = x.shape[-1]
-    rows, tile = x.numel() // width, tile_for(width, max_columns=width)
+    rows, tile = x.numel() // width, tile_for(width, width)
     program_rows = ROWS_PER_PARTIAL_SUM if trains_weight else tile.rows
     tile = Tile(min(tile.rows, program_rows), tile.columns)
-    _backward[(-(-rows // program_rows),)](
+    launch(
+        _backward, (-(-rows // program_rows), 1), tile,
         grad, residual_grad, x, weight, x_grad, partial_sums if trains_weight else None, eps,
-        rows, width, program_rows // tile.rows, *tile, **tile.options(),
+        rows, width, program_rows // tile.rows,
     )  # fmt: skip

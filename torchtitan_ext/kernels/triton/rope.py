@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchtitan_ext.kernels.triton.launch import launch
 from torchtitan_ext.kernels.triton.tiles import load, own_tile, store, tile_for
 
 
@@ -26,4 +27,4 @@ def rotate(x: Tensor, rope: Tensor, backwards: bool, output: Tensor) -> None:
     heads, head_dim = x.shape[-2:]
     width, sign = heads * head_dim, -1.0 if backwards else 1.0
     rows, rope_rows, tile = x.numel() // width, rope.numel() // head_dim, tile_for(width)
-    _rotate[tile.grid(rows, width)](x, rope, output, sign, rows, rope_rows, head_dim, width, *tile, **tile.options())
+    launch(_rotate, tile.grid(rows, width), tile, x, rope, output, sign, rows, rope_rows, head_dim, width)

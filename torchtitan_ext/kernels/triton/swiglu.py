@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchtitan_ext.kernels.triton.launch import launch
 from torchtitan_ext.kernels.triton.tiles import load, own_tile, store, tile_for
 
 
@@ -45,7 +46,7 @@ def _backward(
 def _launch(kernel: triton.JITFunction, is_gelu: bool, *tensors: Tensor) -> None:
     width = tensors[0].shape[-1]
     rows, tile = tensors[0].numel() // width, tile_for(width)
-    kernel[tile.grid(rows, width)](*tensors, rows, is_gelu, width, *tile, **tile.options())
+    launch(kernel, tile.grid(rows, width), tile, *tensors, rows, is_gelu, width)
 
 
 def swiglu(gate: Tensor, up: Tensor, is_gelu: bool, output: Tensor) -> None:

@@ -33,7 +33,6 @@ from torchtitan_ext.kernels.operators import BODIES
 from torchtitan_ext.kernels.twins import using_twins, wanted_twins
 from torchtitan_ext.machine.resources import using_resources
 from torchtitan_ext.nn import attention
-from torchtitan_ext.nn.fused_projection import linear_with_adapter
 from torchtitan_ext.optim.state import FIELDS
 from torchtitan_ext.planner.inventory import Inventory
 from torchtitan_ext.planner.timeline import Job, Timeline
@@ -55,7 +54,8 @@ class DryRun:
         self._kernels = internals.install_device()
         internals.tell_meshes_apart()
         packed = (attention.packed_attention, attention._packed_attention_backward)
-        opened = dict(map(internals.body_of, packed)) | {linear_with_adapter: BODIES[linear_with_adapter]}
+        linear = torch.ops.torchtitan_ext.linear_with_adapter.default
+        opened = dict(map(internals.body_of, packed)) | {linear: BODIES[linear]}
         self._tracing = tracing(opened)
         self._world: World | None = None
         torch.autograd.set_multithreading_enabled(False)

@@ -1,0 +1,36 @@
+"""Launches a kernel without Triton's binding of its arguments, which takes the host longer than the launch itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from torchtitan_ext.kernels.triton.tiles import Tile
+
+_MAX_REMEMBERED = 4096  # each count of tokens is another call, though not another compilation
+
+# By all that Triton could specialise on: each tensor's dtype and alignment, and every other argument's value.
+_launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+
+def launch(
+    kernel: triton.JITFunction, grid: tuple[int, int], tile: Tile, *arguments: Any, values_per_thread: int = 16
+) -> None:
+    """The kernel takes `arguments`, of which the first is a tensor, and then the tile's rows and columns."""
+    call, values = [id(kernel), grid, tile, arguments[0].get_device()], []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            values.append(address := argument.data_ptr())
+            call += argument.dtype, address % 16
+        else:
+            values.append(argument)
+            call.append(argument)
+    if (launcher := _launchers.get(key := tuple(call))) is not None:
+        launcher(*values, *tile)
+        return
+    compiled = kernel[grid](*arguments, *tile, **tile.options(values_per_thread))
+    if isinstance(compiled, triton.compiler.CompiledKernel):  # the interpreter has none
+        if len(_launchers) >= _MAX_REMEMBERED:
+            _launchers.clear()
+        _launchers[key] = compiled[(*grid, 1)]
