@@ -1,10 +1,11 @@
 """Speed on one GPU, as Markdown: whole steps beside the peers that are installed, and then each kernel.
 
-    python benchmarks/gpu.py [--json] [--tiny] [--minutes 8.5]
+    python benchmarks/gpu.py [--json] [--tiny] [--minutes 30] [--only WORD ...]
 
 It is sized for an 80 GB card and 128 GiB of host memory. The peers are transformers, peft, liger-kernel, bitsandbytes
 and deepspeed. Weights are random, and every arm recomputes every block. Each row has a process and a time limit of its
-own, and is printed as it ends. `--tiny` only shows that the rows run; its figures mean nothing.
+own, and is printed as it ends. `--only LoRA kernels` runs the jobs whose names have such a word, so that a short
+loan of a card can take the table in parts. `--tiny` only shows that the rows run; its figures mean nothing.
 """
 
 import argparse
@@ -24,7 +25,8 @@ from harness import Measurement, in_new_process
 
 from torchtitan_ext.machine.sizes import GIB
 
-STEP_LIMIT_SECONDS, KERNEL_LIMIT_SECONDS = 120, 30
+STEP_LIMIT_SECONDS, KERNEL_LIMIT_SECONDS = 240, 40
+KERNELS = "kernels"
 SHARE_FOR_STEPS = 0.85  # of the whole time, so that the kernels get their turn
 
 
@@ -38,7 +40,7 @@ class Arm:
 
 
 def jobs() -> dict[str, tuple[dict[str, Any], list[Arm]]]:
-    """The first arm of each is ours."""
+    """The first arm of each job is ours. The jobs that hold the most targets come first, in case time runs out."""
     lora = {"model.flavor": "8B", "lora.enable": True, "lora.rank": 16}
     lora |= {"training.local_batch_size": 2, "training.seq_len": 2048}
     full = {"model.flavor": "3B", "training.local_batch_size": 1, "training.seq_len": 8192}
@@ -46,6 +48,15 @@ def jobs() -> dict[str, tuple[dict[str, Any], list[Arm]]]:
     liger, target = (" + Liger", 1.3) if HAS_LIGER else (" (no Liger)", None)
     peft, deepspeed = (partial(peer, liger=HAS_LIGER) for peer in (transformers_with_peft, deepspeed_offload))
     return {
+        "3B in full, 4 x 8,192": (
+            full,
+            [
+                Arm("ours, all offloaded", values=OFFLOAD),
+                Arm("the stock engine, offloaded", values=OFFLOAD | {"offload.engine": "stock"}, target=3),
+                Arm("ours, no offload", target=0.85),
+                Arm(f"DeepSpeed ZeRO-Offload{liger}", deepspeed, target=2, needs=("deepspeed", "transformers")),
+            ],
+        ),
         "8B LoRA, 2 x 2,048": (
             lora,
             [Arm("ours"), Arm(f"transformers + PEFT{liger}", peft, target=target, needs=("peft",))],
@@ -76,15 +87,6 @@ def jobs() -> dict[str, tuple[dict[str, Any], list[Arm]]]:
                 Arm(f"DeepSpeed ZeRO-Offload{liger}", deepspeed, target=2, needs=("deepspeed", "transformers")),
             ],
         ),
-        "3B in full, 4 x 8,192": (
-            full,
-            [
-                Arm("ours, all offloaded", values=OFFLOAD),
-                Arm("the stock engine, offloaded", values=OFFLOAD | {"offload.engine": "stock"}, target=3),
-                Arm("ours, no offload", target=0.85),
-                Arm(f"DeepSpeed ZeRO-Offload{liger}", deepspeed, target=2, needs=("deepspeed", "transformers")),
-            ],
-        ),
     }
 
 
@@ -98,8 +100,9 @@ def attempt(limit_seconds: float, deadline: float, function: Callable[..., Any],
         return f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def step_rows(tiny: bool, deadline: float) -> Iterator[dict[str, Any]]:
-    for job, (shared, arms) in jobs().items():
+def step_rows(chosen: list[str], tiny: bool, deadline: float) -> Iterator[dict[str, Any]]:
+    for job in chosen:
+        shared, arms = jobs()[job]
         shared = shared | {"activation_checkpoint.mode": "full"} | (TINY if tiny else {})
         sequences = shared["training.local_batch_size"] * shared.get("training.gradient_accumulation_steps", 1)
         our_seconds = None
@@ -141,7 +144,8 @@ def kernel_cells(row: dict[str, Any]) -> list[str]:
     def cell(side: str) -> str:
         if not isinstance(seconds := row.get(side, ""), float):
             return seconds
-        return f"{seconds * 1e3:.3f}" + (f" ({seconds / row['ours']:.2f}x)" if ours_works and side != "ours" else "")
+        ratio = f" ({seconds / row['ours']:.2f}x)" if ours_works and side != "ours" else ""
+        return f"{seconds * 1e3:.3f}{ratio}" + (", with the host's time" if side in row["waited_for_host"] else "")
 
     rate = f"{row['moved_bytes'] / row['ours'] / 1e9:,.0f}" if ours_works and row["moved_bytes"] else ""
     peer = f"{row['peer_module']}: {cell('peer') or 'not installed'}" if row.get("peer_module") else ""
@@ -158,14 +162,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--minutes", type=float, default=8.5, help="after which the rows that are left are not run")
+    parser.add_argument("--minutes", type=float, default=30, help="after which the rows that are left are not run")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="of a job's name, or `kernels`")
     args, started = parser.parse_args(), time.monotonic()
+    chosen = [name for name in (*jobs(), KERNELS) if any(word in name for word in args.only)]
+    if not chosen:
+        parser.error(f"--only matches none of: {'; '.join((*jobs(), KERNELS))}")
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if (device := in_new_process(accelerator_name)) is None:
         parser.exit(1, "This benchmark needs an accelerator, and torch finds none.\n")
 
-    steps = step_rows(args.tiny, deadline=started + SHARE_FOR_STEPS * args.minutes * 60)
-    kernels = kernel_rows(args.tiny, deadline=started + args.minutes * 60)
+    seconds, has_kernels = args.minutes * 60, KERNELS in chosen
+    step_seconds = SHARE_FOR_STEPS * seconds if has_kernels else seconds
+    steps = step_rows([name for name in chosen if name != KERNELS], args.tiny, deadline=started + step_seconds)
+    kernels = kernel_rows(args.tiny, deadline=started + seconds) if has_kernels else iter(())
     if args.json:
         print(json.dumps({"device": device, "steps": list(steps), "kernels": list(kernels)}))
         return

@@ -1,6 +1,5 @@
 """Each twin's time beside its reference's and a peer's, at the widths of Llama 3 8B. `gpu.py` prints them."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -29,6 +28,7 @@ from torchtitan_ext.training.selfcheck.cases import Sizes
 FULL_SIZES = Sizes(4096, 14336, 32, 8, 128, 128256, sequences=1, tokens=8192)
 TINY_SIZES = Sizes(64, 128, 2, 1, 16, 320, sequences=1, tokens=32)
 REPEATS = 10
+HEAD_STARTS = (4, 16, 64)  # in matmuls of the MLP, each of which takes a card a millisecond or more
 
 Work = Callable[[], object]
 
@@ -185,20 +185,33 @@ JOBS: dict[str, Callable[[Sizes], Job]] = {
 }
 
 
-def _seconds(work: Work, device: torch.device) -> float:
+def _device_seconds(work: Work, sizes: Sizes, device: torch.device) -> tuple[float, bool]:
+    """The device's time for the work, and whether the host had issued all of it before the device began.
+
+    A small kernel ends sooner than Python issues the next. So the device is first given matmuls to be busy with.
+    """
+    with device:
+        x, weight = _random(sizes.tokens, sizes.dim).data, _random(sizes.dim, sizes.ffn_dim).data
     work()
-    synchronize(device)
-    started = time.perf_counter()
-    for _ in range(REPEATS):
-        work()
-    synchronize(device)
-    return (time.perf_counter() - started) / REPEATS
+    for matmuls in HEAD_STARTS:
+        start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+        for _ in range(matmuls):
+            x @ weight
+        start.record()
+        for _ in range(REPEATS):
+            work()
+        end.record()
+        host_was_ahead = not start.query()
+        synchronize(device)
+        if host_was_ahead:
+            break
+    return start.elapsed_time(end) / 1e3 / REPEATS, host_was_ahead
 
 
 def time_kernel(name: str, sizes: Sizes) -> dict[str, Any]:
     """Seconds for forward and backward, for each side that works. For one that does not, its error."""
     device = select_device("auto", 0)
-    row: dict[str, Any] = {"kernel": name}
+    row: dict[str, Any] = {"kernel": name, "waited_for_host": []}
     for side, twins in (("ours", TWINS), ("reference", ()), ("peer", ())):
         try:
             with using_twins(twins, device):
@@ -207,7 +220,8 @@ def time_kernel(name: str, sizes: Sizes) -> dict[str, Any]:
                     if side == "peer" and not (job.peer_module and find_spec(job.peer_module)):
                         continue
                     work = job.make_peer() if side == "peer" and job.make_peer else job.work
-                row[side] = _seconds(work, device)
+                row[side], host_was_ahead = _device_seconds(work, sizes, device)
+                row["waited_for_host"] += [] if host_was_ahead else [side]
         except Exception as error:
             row[side] = f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         else:
