@@ -64,8 +64,11 @@ def _quantize_with_bitsandbytes(model: Any, device: torch.device) -> None:
     model.is_loaded_in_4bit = True
 
 
-def transformers_step(values: dict[str, Any], liger: bool = False) -> Callable[[], None]:
-    """With PEFT if `values` ask for adapters. Weights, adapters and state are in bf16, which is its fastest."""
+def transformers_step(values: dict[str, Any], liger: bool = False, is_mixed: bool = False) -> Callable[[], None]:
+    """With PEFT if `values` ask for adapters. Weights, adapters and state are in bf16, which is its fastest.
+
+    If it `is_mixed`, it runs as `Trainer(bf16=True)` does: under autocast, and with adapters in fp32, as ours are.
+    """
     config, device = config_from_values(values, BUILT_IN), select_device("auto", 0)
     model = _llama(config, device, liger)
     tokens = _tokens(config, model, device)
@@ -75,13 +78,15 @@ def transformers_step(values: dict[str, Any], liger: bool = False) -> Callable[[
         if config["lora.quantize_base"] == "nf4":
             _quantize_with_bitsandbytes(model, device)
         adapters = LoraConfig(r=config["lora.rank"], target_modules="all-linear")
-        model = get_peft_model(model, adapters, autocast_adapter_dtype=False).train()
+        model = get_peft_model(model, adapters, autocast_adapter_dtype=is_mixed).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
 
     def step() -> None:
         for _ in range(config.training.micro_batches(1)):
-            model(tokens, labels=tokens).loss.backward()
+            with torch.autocast(device.type, torch.bfloat16, enabled=is_mixed):
+                loss = model(tokens, labels=tokens).loss
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
