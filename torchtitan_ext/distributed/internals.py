@@ -264,6 +264,8 @@ class FSDPGroup:
                 return
             if result.all_gather_event is not None:
                 self._await(result.all_gather_event)
+            if group._training_state is not TrainingState.PRE_BACKWARD:
+                show.follow_freezing()
             show.gathered()
             group._sharded_state, group._all_gather_result = ShardedState.UNSHARDED, None
 
@@ -303,10 +305,12 @@ class _ModuleParameters:
             else:
                 self._plain.append((place.module._parameters, place.param_name, parameter))
 
-    def gathered(self) -> None:
+    def follow_freezing(self) -> None:
         for parameter in self._managed:
             if (is_trained := parameter.sharded_param.requires_grad) != parameter._unsharded_param.requires_grad:
                 parameter._unsharded_param.requires_grad_(is_trained)
+
+    def gathered(self) -> None:
         for parameters, name, parameter in self._plain:
             parameters[name] = parameter._unsharded_param
         for parameter in self._others:

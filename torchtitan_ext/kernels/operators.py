@@ -42,6 +42,19 @@ def operator(fake: Callable[..., Any], mutates: Collection[str] = ()) -> Callabl
     return register
 
 
+class _NoBackward:
+    """Stands in for an autograd function's context."""
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """An autograd function's `apply`, which takes as long as a launch even where no graph is built."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return function.forward(_NoBackward(), *arguments)
+
+
 def contiguous_like(x: Tensor) -> Tensor:
     """Quicker than `new_empty`, whose parsing of a shape takes longer than the allocation."""
     return torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -5,6 +5,7 @@ by `using_resources`.
 """
 
 import contextlib
+import functools
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +26,7 @@ class Resources:
         return device.type == "cuda" and has_float8(_architecture(device))
 
     def has_bf16_units(self, device: torch.device) -> bool:
-        return device.type != "cuda" or has_bf16(_architecture(device))
+        return _has_bf16_units(device)
 
     def pages(self, size_bytes: int) -> Tensor:
         """Zero bytes that share no page with anything else, on huge pages if the system has them."""
@@ -41,6 +42,11 @@ class Resources:
 
     def state_file(self, folder: Path, setting: str) -> StateFile:
         return StateFile(folder, setting)
+
+
+@functools.cache  # attention asks in each call
+def _has_bf16_units(device: torch.device) -> bool:
+    return device.type != "cuda" or has_bf16(_architecture(device))
 
 
 def _architecture(device: torch.device) -> str:

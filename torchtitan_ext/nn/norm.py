@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from torchtitan_ext.kernels.norm import AddRMSNorm, RMSNorm
+from torchtitan_ext.kernels.operators import apply
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.nn.mixin import is_unaltered, mixed
 
@@ -55,13 +56,13 @@ def _can_fuse(x: Tensor, norm: nn.RMSNorm) -> bool:
 def normalize(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
     if norm is None:
         return x
-    return RMSNorm.apply(_gain(norm), x, norm.eps) if _can_fuse(x, norm) else norm(x)
+    return apply(RMSNorm, _gain(norm), x, norm.eps) if _can_fuse(x, norm) else norm(x)
 
 
 def add_and_normalize(x: Tensor, branch: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
     """The residual stream `x` with `branch` added, and the norm of that."""
     # A compiled graph cannot hand back its input, as the fused form does where there is no branch.
     if _can_fuse(x, norm) and not (branch is None and torch.compiler.is_compiling()):
-        return AddRMSNorm.apply(_gain(norm), x, branch, norm.eps)
+        return apply(AddRMSNorm, _gain(norm), x, branch, norm.eps)
     total = x if branch is None else x + branch
     return total, normalize(total, norm)

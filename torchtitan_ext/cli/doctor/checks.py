@@ -153,6 +153,8 @@ def _offload_equivalence(device: torch.device) -> Check:
             plain, offloaded = numbers(engine="stock"), numbers(offloads=True)
     except UserError as error:
         return Check("offload", str(error), ok=False)
+    if not any(plain):
+        return Check("offload", "a tiny model's losses are all zero: the device runs no kernels", ok=False)
     difference = math.dist(plain, offloaded) / math.hypot(*plain)
     finding = f"losses and norms of a tiny fp32 model differ by {difference:.0e} from those without offload"
     return Check("offload", finding, ok=difference < 1e-5)

@@ -18,7 +18,8 @@ def launch(
     kernel: triton.JITFunction, grid: tuple[int, int], tile: Tile, *arguments: Any, values_per_thread: int = 16
 ) -> None:
     """The kernel takes `arguments`, of which the first is a tensor, and then the tile's rows and columns."""
-    call, values = [id(kernel), grid, tile, arguments[0].get_device()], []
+    device_index = arguments[0].get_device()
+    call, values = [id(kernel), grid, tile, device_index], []
     for argument in arguments:
         if isinstance(argument, Tensor):
             values.append(address := argument.data_ptr())
@@ -27,7 +28,7 @@ def launch(
             values.append(argument)
             call.append(argument)
     if (launcher := _launchers.get(key := tuple(call))) is not None:
-        launcher(*values, *tile)
+        launcher(*values, *tile, stream=triton.runtime.driver.active.get_current_stream(device_index))
         return
     compiled = kernel[grid](*arguments, *tile, **tile.options(values_per_thread))
     if isinstance(compiled, triton.compiler.CompiledKernel):  # the interpreter has none
