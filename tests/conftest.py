@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-INTEGRATION = Path(__file__).parent / "integration"
+from tests import stubcuda
+
+INTEGRATION, ON_THE_STUB = Path(__file__).parent / "integration", Path(__file__).parent / "cuda"
 
 # Tests run side by side, and OpenMP's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="of the integration tests, run only those marked `quick`")
     parser.addoption("--gpu", action="store_true", help="run the accelerator's tests on CUDA, not on the simulator")
+    parser.addoption("--cuda-stub", action="store_true", help="run tests/cuda, on torch's CUDA build with no GPU")
 
 
 def pytest_configure(config):
@@ -19,7 +22,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses the `accelerator` fixture, so --gpu runs it on real cards")
     if config.getoption("--gpu") and not _gpu_count():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
-    os.environ["TESTS_ON_GPU"] = "1" if config.getoption("--gpu") else "0"
+    if config.getoption("--cuda-stub") and not stubcuda.is_loaded():
+        raise pytest.UsageError("--cuda-stub needs the stub driver. Use ./run_tests.sh --cuda-stub")
+    os.environ["TESTS_ON_GPU"] = "1" if config.getoption("--gpu") or config.getoption("--cuda-stub") else "0"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The stub's tests run only on it, and no others do: they read values, which it does not compute."""
+    if collection_path.name.startswith("test_"):
+        return (ON_THE_STUB in collection_path.parents) != config.getoption("--cuda-stub") or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,10 +16,11 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
 
-def on_ranks(ranks, function, *args, device="cpu", timeout_seconds=600, **kwargs):
+def on_ranks(ranks, function, *args, device="cpu", timeout_seconds=600, environment=None, **kwargs):
     """The result of `function(*args, **kwargs)` from each of `ranks` new processes, which share a process group.
 
     `device` is "cpu", "sim" or "cuda"; a config's `job.device = "auto"` finds it. `function` must be importable.
+    `environment` is added to each rank's before it uses the device.
     The first rank to fail ends the others, and its UserError is raised as such.
     """
     if device == "sim":
@@ -31,7 +32,7 @@ def on_ranks(ranks, function, *args, device="cpu", timeout_seconds=600, **kwargs
     try:
         for rank in range(ranks):
             ours, theirs = _context.Pipe(duplex=False)
-            arguments = (rank, ranks, listener, device, theirs, pickle.dumps((function, args, kwargs)))
+            arguments = (rank, ranks, listener, device, environment or {}, theirs, pickle.dumps((function, args, kwargs)))
             processes.append(_context.Process(target=_run_rank, args=arguments))
             processes[-1].start()
             theirs.close()
@@ -62,13 +63,14 @@ def _receive(connection, rank):
     return value
 
 
-def _run_rank(rank, ranks, listener, device_type, connection, call):
+def _run_rank(rank, ranks, listener, device_type, environment, connection, call):
     faulthandler.enable()
     if sys.platform == "linux":  # or, on few cores, gloo's socket thread preempts the holder of a lock and spins on it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     address, port = listener.getsockname()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(environment)
     if device_type != "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
