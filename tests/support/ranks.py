@@ -32,7 +32,15 @@ def on_ranks(ranks, function, *args, device="cpu", timeout_seconds=600, environm
     try:
         for rank in range(ranks):
             ours, theirs = _context.Pipe(duplex=False)
-            arguments = (rank, ranks, listener, device, environment or {}, theirs, pickle.dumps((function, args, kwargs)))
+            arguments = (
+                rank,
+                ranks,
+                listener,
+                device,
+                environment or {},
+                theirs,
+                pickle.dumps((function, args, kwargs)),
+            )
             processes.append(_context.Process(target=_run_rank, args=arguments))
             processes[-1].start()
             theirs.close()

@@ -38,14 +38,18 @@ class Observed:
     reserved_bytes: int
 
 
-def observe(values, checks_twins=False):
-    """Inside `on_cards`: two steps, with whatever validation and saving the config asks for."""
+def observe(values, failed_twins=None):
+    """Inside `on_cards`: two steps, with whatever validation and saving the config asks for.
+
+    If `failed_twins` are given, they take the place of the check at the start.
+    """
     torch.compiler.reset()
+    faults = dict.fromkeys(failed_twins or (), "planted")
     notices, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: notices.append(record.getMessage())
     with (
         patch.object(logging.getLogger("torchtitan_ext"), "handlers", [handler]),
-        contextlib.nullcontext() if checks_twins else patch.object(choice, "find_faults", lambda *_: {}),
+        contextlib.nullcontext() if failed_twins is None else patch.object(choice, "find_faults", lambda *_: faults),
         tiny_trainer(values) as trainer,
     ):
         for _ in range(2):
@@ -59,11 +63,11 @@ def observe(values, checks_twins=False):
     return Observed(last_step, twins, notices, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
 
 
-def observe_at_real_size(values):
+def observe_at_real_size(values, failed_twins=()):
     """The same in a second or two, by leaving out the host's work on values, which takes no memory of the device."""
     gc.disable()  # as the training loop does
     with using_resources(_UntouchedHost()), patch.object(Built, "_fill"):
-        return observe(values)
+        return observe(values, failed_twins)
 
 
 class _UntouchedHost(Resources):
@@ -91,4 +95,4 @@ def write_examples(path, completion_lengths):
 def write_pairs(path, count, length):
     rows = ({"prompt": f"Say {number}. ", "chosen": "a" * length, "rejected": "b" * length} for number in range(count))
     path.write_text("\n".join(map(json.dumps, rows)))
-    return {"training.dataset": "preference", "training.dataset_path": str(path), "dpo.enable": True}
+    return {"training.dataset": "preference", "training.dataset_path": str(path)}

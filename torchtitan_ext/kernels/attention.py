@@ -5,14 +5,16 @@ number and lengths change with each batch. `torch.nn.attention.varlen` takes bot
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan_ext.kernels.flash_workspace import FlashBackward
 from torchtitan_ext.kernels.operators import operator
-from torchtitan_ext.machine.device import upload
+from torchtitan_ext.machine.device import multiprocessor_count, upload
 
 aten = torch.ops.aten
 
@@ -21,17 +23,25 @@ def flash_attention_takes(dtype: torch.dtype, head_dim: int) -> bool:
     return dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= 256
 
 
-def _boundaries(q: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
-    """As flash attention takes them, for queries and then keys: where each example starts, and the longest one."""
+def _starts(q: Tensor, positions: Tensor | None) -> tuple[int, ...]:
+    """Where each example begins among all the tokens, and then where the last one ends."""
     is_start = np.zeros(q.shape[:2], dtype=bool) if positions is None else positions.numpy() == 0
     is_start[:, 0] = True
-    starts, longest = _uploaded((*np.flatnonzero(is_start).tolist(), is_start.size), q.device)
-    return starts, starts, longest, longest
+    return *np.flatnonzero(is_start).tolist(), is_start.size
 
 
-@functools.lru_cache(maxsize=256)  # every block asks again, for each of the micro-batches that go together
-def _uploaded(starts: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
-    return upload(torch.tensor(starts, dtype=torch.int32), device), int(np.diff(starts).max())
+# Every block asks these two again, for each of the micro-batches that go together.
+@functools.lru_cache(maxsize=256)
+def _boundaries(starts: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    """As flash attention takes them, for queries and then keys: where each example starts, and the longest one."""
+    uploaded = upload(torch.tensor(starts, dtype=torch.int32) - starts[0], device)
+    longest = int(np.diff(starts).max())
+    return uploaded, uploaded, longest, longest
+
+
+@functools.lru_cache(maxsize=256)
+def _groups(starts: tuple[int, ...], sequences: int, sizes: FlashBackward) -> list[Sequence[int]]:
+    return list(sizes.groups(starts, sequences))
 
 
 def _options(window: int | None, scale: float | None) -> dict[str, Any]:
@@ -51,7 +61,7 @@ def _varlen_attention(
     """The result, and the log-sum-exp of each query's scores, which spares backward the forward pass."""
     flat = (x.flatten(0, 1).contiguous() for x in (q, k, v))
     out, logsumexp, *_ = aten._flash_attention_forward(
-        *flat, *_boundaries(q, positions), return_debug_mask=False, **_options(window, scale)
+        *flat, *_boundaries(_starts(q, positions), q.device), return_debug_mask=False, **_options(window, scale)
     )
     return out.view(q.shape), logsumexp
 
@@ -61,12 +71,25 @@ def _varlen_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor,
     positions: Tensor | None, window: int | None, scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    flat = (x.flatten(0, 1).contiguous() for x in (grad, q, k, v, out))
+    """Many short examples take several calls, since the workspace of one grows with their number."""
+    flat = [x.flatten(0, 1).contiguous() for x in (grad, q, k, v, out)]
     unread = q.new_empty(2, dtype=torch.uint64)  # dropout's random state
-    q_grad, k_grad, v_grad = aten._flash_attention_backward(
-        *flat, logsumexp, *_boundaries(q, positions), rng_state=unread, unused=unread, **_options(window, scale)
-    )
-    return q_grad.view(q.shape), k_grad.view(k.shape), v_grad.view(v.shape)
+    options = _options(window, scale) | {"rng_state": unread, "unused": unread}
+    multiprocessors = multiprocessor_count(q.device) if torch.are_deterministic_algorithms_enabled() else 0
+    sizes = FlashBackward(q.shape[2], k.shape[2], q.shape[3], multiprocessors or 0)
+    groups = _groups(_starts(q, positions), len(q), sizes)
+
+    def gradients_of(starts: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = slice(starts[0], starts[-1])
+        own = (*(x[tokens] for x in flat), logsumexp[:, tokens].contiguous())
+        return aten._flash_attention_backward(*own, *_boundaries(starts, q.device), **options)
+
+    parts = list(zip(*map(gradients_of, groups), strict=True))
+    return _joined(parts.pop(0), q), _joined(parts.pop(0), k), _joined(parts.pop(0), v)  # `pop` frees each in turn
+
+
+def _joined(parts: tuple[Tensor, ...], like: Tensor) -> Tensor:
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(like.shape)
 
 
 class VarlenAttention(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.machine.resources import HUGE_PAGE_BYTES, resources
+from torchtitan_ext.machine.resources import HUGE_PAGE_BYTES, architecture_of, resources
 
 # NVIDIA's driver pins without regard to `ulimit -l`.
 PINNING_ADVICE = (
@@ -39,6 +39,15 @@ def device_name(device: torch.device) -> str | None:
 
 def capacity_bytes(device: torch.device) -> int | None:
     return None if device.type == "cpu" else torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def device_architecture(device: torch.device) -> str:
+    """As compilers name it. Empty for a device that is no GPU."""
+    return architecture_of(device) if device.type == "cuda" else ""
+
+
+def multiprocessor_count(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
 
 
 def synchronize(device: torch.device) -> None:

@@ -23,7 +23,7 @@ HUGE_PAGE_BYTES = 2 * 2**20
 
 class Resources:
     def has_float8_matmul(self, device: torch.device) -> bool:
-        return device.type == "cuda" and has_float8(_architecture(device))
+        return device.type == "cuda" and has_float8(architecture_of(device))
 
     def has_bf16_units(self, device: torch.device) -> bool:
         return _has_bf16_units(device)
@@ -46,10 +46,10 @@ class Resources:
 
 @functools.cache  # attention asks in each call
 def _has_bf16_units(device: torch.device) -> bool:
-    return device.type != "cuda" or has_bf16(_architecture(device))
+    return device.type != "cuda" or has_bf16(architecture_of(device))
 
 
-def _architecture(device: torch.device) -> str:
+def architecture_of(device: torch.device) -> str:
     if torch.version.hip:
         card: Any = torch.cuda.get_device_properties(device)
         return card.gcnArchName

@@ -45,8 +45,9 @@ def rank_timeline(
     has_float8: bool,
     failed_twins: frozenset[str] = frozenset(),
     has_bf16: bool = True,
+    multiprocessors: int = 0,
 ) -> Timeline:
-    job = Job("", work.model, work.geometry, 0, on_gpu, has_float8, failed_twins, has_bf16)
+    job = Job("", work.model, work.geometry, 0, on_gpu, has_float8, failed_twins, has_bf16, multiprocessors)
     together = min(work.together, _MICRO_BATCHES_TOGETHER)
     few = _for_all_blocks(tracer, work, job, pipeline_rank, together)
     if (missing := work.together - together) and work.blocks_keeping["everything"]:  # each adds to the device too

@@ -11,7 +11,14 @@ import torch
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.extension import is_outside
 from torchtitan_ext.machine import host
-from torchtitan_ext.machine.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul
+from torchtitan_ext.machine.device import (
+    capacity_bytes,
+    device_architecture,
+    device_name,
+    has_bf16_units,
+    has_float8_matmul,
+    multiprocessor_count,
+)
 from torchtitan_ext.machine.sizes import GIB, format_size
 from torchtitan_ext.metrics.report import StepReport
 from torchtitan_ext.planner.known_models import model_to_plan
@@ -64,7 +71,8 @@ class BackgroundPlan:
             ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
             device = self._device
             abilities = has_float8_matmul(device), twins_that_failed(), has_bf16_units(device)
-            gpu = GPU(capacity_bytes(device) or 0, device_name(device), *abilities)
+            chip = device_architecture(device), multiprocessor_count(device)
+            gpu = GPU(capacity_bytes(device) or 0, device_name(device), *abilities, *chip)
             machine = Machine(local_ranks, gpu, host.memory_limit_bytes(), ranks // local_ranks, is_this_one=True)
             self.plan = make_plan(self._tracer, Workload(self._config, model_to_plan(self._config), ranks), machine)
         except Exception:

@@ -19,8 +19,10 @@ from torchtitan_ext.planner.rates import load_rates
 _PROCESS_BYTES = 576 * 2**20  # Python, torch, numba, the data and the heap's slack in one rank
 _GPU_BUILD_BYTES = 320 * 2**20  # the libraries that a GPU build of torch loads, even with no GPU
 
-# None of these figures is measured; they are cautious guesses, and the plan states their sums.
-_CONTEXT_BYTES = 0.75 * GIB  # CUDA's context, its kernels and cuBLAS's workspaces
+_CUBLAS_BYTES, _LARGE_CUBLAS_BYTES = 8320 * 2**10, 32 * 2**20
+
+# These are cautious guesses, and the plan states their sums. tests/cuda holds the GPU's to what the allocator reserves.
+_CONTEXT_BYTES = 0.75 * GIB  # CUDA's context and its kernels
 _NCCL_BYTES = 0.5 * GIB
 _FRAGMENTATION = 0.03  # of the capacity, with expandable segments
 _HOST_SYSTEM_BYTES = 1 * GIB  # the system and the launcher
@@ -43,6 +45,7 @@ _ECC_CARDS = ("T4", "A10", "A10G", "A40", "L4", "L40", "L40S")
 _PROBE = """
 import json, os, sys, torch
 from torchtitan_ext.machine.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul, select_device
+from torchtitan_ext.machine.device import device_architecture, multiprocessor_count
 from torchtitan_ext.kernels.twins import wanted_twins
 device, failed = select_device(sys.argv[1], 0), []
 if twins := wanted_twins("auto", device.type):
@@ -50,7 +53,7 @@ if twins := wanted_twins("auto", device.type):
     failed = list(find_faults(twins, device, "bfloat16", Sizes()))
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()
 facts = device_name(device), capacity_bytes(device), has_float8_matmul(device), failed, has_bf16_units(device)
-print(json.dumps([count, *facts]), flush=True)
+print(json.dumps([count, *facts, device_architecture(device), multiprocessor_count(device)]), flush=True)
 os._exit(0)  # autograd's thread may still be letting go of its tensors, and would abort a shutdown
 """
 
@@ -62,6 +65,8 @@ class GPU:
     has_float8: bool = True
     failed_twins: frozenset[str] = frozenset()  # of a GPU that is here, or too old for them
     has_bf16: bool = True
+    architecture: str = ""
+    multiprocessors: int | None = None
 
     @classmethod
     def named(cls, name: str) -> "GPU":
@@ -74,7 +79,15 @@ class GPU:
         share = _SOLD_SHARE_WITH_ECC if card.name in _ECC_CARDS else _SOLD_SHARE
         is_recent = has_bf16(card.architecture)
         failed_twins = frozenset(() if is_recent else TWINS) - {"projection"}  # that one is plain matmuls
-        return cls(int(card.memory_gb * share * GIB), card.name, has_float8(card.architecture), failed_twins, is_recent)
+        abilities = has_float8(card.architecture), failed_twins, is_recent
+        return cls(int(card.memory_gb * share * GIB), card.name, *abilities, card.architecture, card.multiprocessors)
+
+    def cublas_bytes(self, is_deterministic: bool) -> int:
+        """torch keeps a workspace for the thread of forward, and one for backward's. 0 if the card is not known."""
+        if not self.architecture.startswith("sm_"):
+            return 0
+        is_large = is_deterministic or int(self.architecture.removeprefix("sm_")) >= 90
+        return 2 * (_LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES)
 
 
 @dataclass(frozen=True)
@@ -194,5 +207,5 @@ def _detect_gpus(device: str) -> tuple[int, GPU | None]:
         raise UserError(
             f"Cannot detect the GPUs: {cause} To plan for others, describe them with --gpu or --gpu-memory."
         )
-    count, name, memory_bytes, float8, failed_twins, bf16 = json.loads(probe.stdout.splitlines()[-1])
-    return count, GPU(memory_bytes, name, float8, frozenset(failed_twins), bf16) if count else None
+    count, name, memory_bytes, float8, failed_twins, *others = json.loads(probe.stdout.splitlines()[-1])
+    return count, GPU(memory_bytes, name, float8, frozenset(failed_twins), *others) if count else None

@@ -1,7 +1,7 @@
 """The prediction for one config on one machine. Imports no torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan_ext.machine.sizes import format_size
@@ -12,6 +12,8 @@ from torchtitan_ext.planner.step_time import StepTime, estimate_step_time
 from torchtitan_ext.planner.timeline import Moment, Timeline, Usage, peak, total, weighted_sum
 from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
+
+_MANY_MULTIPROCESSORS = 188  # of a card that is not known. Deterministic attention takes more memory with more
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,10 @@ def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
     work, gpu, checkpoint = as_built(tracer, work).on(machine), machine.gpu, work.config.checkpoint
     pipeline_ranks = range(work.geometry.layout.pipeline)
     card = gpu or GPU(0, has_float8=False)
+    abilities = card.has_float8, card.failed_twins, card.has_bf16, card.multiprocessors or _MANY_MULTIPROCESSORS
+    cublas: Usage = {"temporaries": card.cublas_bytes(work.config.job.deterministic)}
     timelines = [
-        rank_timeline(tracer, work, rank, gpu is not None, card.has_float8, card.failed_twins, card.has_bf16)
+        _with_constant(rank_timeline(tracer, work, rank, gpu is not None, *abilities), cublas)
         for rank in pipeline_ranks
     ]
     stage_peak_bytes = [total(peak(timeline.device)[1]) for timeline in timelines]
@@ -145,6 +149,11 @@ def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
         estimate_step_time(work, machine, machine.speeds()),
         notes,
     )
+
+
+def _with_constant(timeline: Timeline, on_device: Usage) -> Timeline:
+    device = {moment: weighted_sum((1, usage), (1, on_device)) for moment, usage in timeline.device.items()}
+    return replace(timeline, device=device)
 
 
 def _checkpoint_bytes(spec: ModelSpec) -> int:

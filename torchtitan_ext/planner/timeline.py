@@ -25,6 +25,7 @@ class Job:
     has_float8: bool
     failed_twins: frozenset[str] = frozenset()
     has_bf16: bool = True
+    multiprocessors: int = 0
 
 
 @dataclass(frozen=True)

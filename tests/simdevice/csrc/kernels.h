@@ -6,6 +6,7 @@
 #include <set>
 
 #include "tensors.h"
+#include "workspaces.h"
 
 namespace sim {
 
@@ -30,10 +31,12 @@ class CpuKernelCall {
   void run() {
     const auto& arguments = op_.schema().arguments();
     const size_t first = stack_.size() - arguments.size();
+    const int64_t workspace = workspace_bytes(name_, torch::jit::last(stack_, arguments.size()));
     for (size_t i = 0; i < arguments.size(); ++i) argument_to_host(stack_[first + i], arguments[i]);
     op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
     for (const auto& [tensor, view] : written_) follow_resize(tensor, view);
     for (size_t i = first; i < stack_.size(); ++i) result_to_device(stack_[i]);
+    if (workspace) empty({workspace}, at::kByte, {}, device_, {}, {});
     launch_.finish();
     if (!synchronizes_) return;
     count_host_sync();
@@ -123,7 +126,7 @@ class CpuKernelCall {
     }
   }
 
-  // Only results take device memory: the CPU kernel's temporaries never do.
+  // The CPU kernel's own temporaries take no device memory.
   at::Tensor tensor_to_device(const at::Tensor& result) {
     if (!result.defined()) return result;
     for (const auto& [tensor, view] : written_)

@@ -40,6 +40,7 @@ from torchtitan_ext.planner.tracing import internals
 from torchtitan_ext.planner.tracing.internals import allocation_of
 from torchtitan_ext.planner.tracing.ledger import Ledger
 from torchtitan_ext.planner.tracing.stand_ins import BlankFeed, LoneWorld, PlannedResources
+from torchtitan_ext.planner.tracing.workspaces import Workspaces
 from torchtitan_ext.training.build import Built, allocate
 from torchtitan_ext.training.callbacks import Callback, Phase
 from torchtitan_ext.training.rewrite import Rewritten, rewrite
@@ -93,6 +94,7 @@ class DryRun:
     @contextmanager
     def _rewriting(self, job: Job, config: Config, world: World) -> Iterator[Rewritten]:
         ledger = self._tracing.ledger = Ledger()
+        self._tracing.workspaces = Workspaces(job.multiprocessors if config.job.deterministic else 0)
         twins = [t for t in wanted_twins(config.kernels.backend, world.device.type) if t not in job.failed_twins]
         with (
             using_resources(PlannedResources(job, ledger)),

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from torchtitan_ext.planner.tracing.ledger import Allocation, Ledger
+from torchtitan_ext.planner.tracing.workspaces import Workspaces
 
 DEVICE_TYPE = "traced"
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -182,7 +183,7 @@ class Tracing(TorchDispatchMode):
 
     def __init__(self, opened: dict[Any, Callable[..., Any]]) -> None:
         super().__init__()
-        self.ledger = Ledger()
+        self.ledger, self.workspaces = Ledger(), Workspaces()
         self._opened = opened
         self._outer_keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
         self._results: dict[Hashable, Any] = {}
@@ -229,7 +230,10 @@ class Tracing(TorchDispatchMode):
             source: Any = tensors[result.source]
             return source if result.is_source else TracedTensor(result.form, source.shared)
 
-        return _map(realise, results, _Result)
+        outputs = _map(realise, results, _Result)
+        if workspace_bytes := self.workspaces.size_bytes(func, args):
+            self.ledger.free(self.ledger.allocate(workspace_bytes, on_device=True, is_pinned=False))
+        return outputs
 
 
 def _stays_real(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
