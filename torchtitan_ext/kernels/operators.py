@@ -21,6 +21,9 @@ _library = torch.library.Library("torchtitan_ext", "FRAGMENT")
 
 BODIES: dict[Any, Callable[..., Any]] = {}  # what each operator runs
 
+# Only the dispatcher unwraps a tensor's subclass. A collective's result is one, with no address until it is awaited.
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, torch.dtype})
+
 
 def operator(fake: Callable[..., Any], mutates: Collection[str] = ()) -> Callable[[F], F]:
     """Decorates the operator's body, whose first argument is a tensor. Call it inside an autograd function."""
@@ -34,7 +37,8 @@ def operator(fake: Callable[..., Any], mutates: Collection[str] = ()) -> Callabl
         BODIES[overload] = body
 
         def call(first: Tensor, *others: Any, **named: Any) -> Any:
-            is_direct = not operators_are_watched() and first.is_cuda
+            is_plain = type(first) in _PLAIN_TYPES and _PLAIN_TYPES.issuperset(map(type, others)) and not named
+            is_direct = is_plain and not operators_are_watched() and first.is_cuda
             return (body if is_direct else overload)(first, *others, **named)
 
         return cast(F, functools.update_wrapper(call, body))
