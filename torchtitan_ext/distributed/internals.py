@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import AllGatherResult
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import AllGatherResult, DefaultAllGather
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.tensor import DTensor
@@ -100,6 +100,18 @@ class FSDPParameter:
         managed._unsharded_param = nn.Parameter(whole, self.sharded.requires_grad)
 
 
+class _GatherInComputeMemory(DefaultAllGather):
+    """CUDA's allocator has a pool for each stream. That of FSDP2's gathers would keep two units' worth to itself."""
+
+    compute_stream: Any = None
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        module = torch.get_device_module(device)
+        module.current_stream().wait_stream(self.compute_stream)  # which may still be using that memory
+        with module.stream(self.compute_stream):
+            return super().allocate(size, dtype=dtype, device=device)
+
+
 class FSDPGroup:
     """The parameters that FSDP2 gathers together, with hooks on the moments that its own API does not offer."""
 
@@ -116,6 +128,7 @@ class FSDPGroup:
         self._after_backward: list[Callable[[], None]] = []
         self._awaited: list[torch.Event] = []
         if (group := self._group) is not None:  # the work itself, which a rank with no peers does otherwise
+            self._all_gather = group._all_gather_comm = _GatherInComputeMemory()
             self._start_gather, group.unshard = group.unshard, self._unshard
             self._finish_gather, group.wait_for_unshard = group.wait_for_unshard, self._wait_for_unshard
             self._end_backward, group.post_backward = group.post_backward, self._post_backward
@@ -125,6 +138,7 @@ class FSDPGroup:
             if (event := hook()) is not None:
                 self._group._wait_all_gather_streams_on_event(event)
                 self._awaited.append(event)
+        self._all_gather.compute_stream = self._compute_stream()
         self._start_gather(async_op)
 
     def _wait_for_unshard(self) -> None:
@@ -143,7 +157,10 @@ class FSDPGroup:
             hook()
 
     def _await(self, event: torch.Event) -> None:
-        self._group.device_handle.current_stream(self._group.device.index).wait_event(event)
+        self._compute_stream().wait_event(event)
+
+    def _compute_stream(self) -> Any:
+        return self._group.device_handle.current_stream(self._group.device.index)
 
     def make_root(self) -> None:
         """Now, and not at the first forward, which might be that of a module inside."""

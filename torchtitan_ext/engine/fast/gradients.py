@@ -27,6 +27,9 @@ from torchtitan_ext.optim.norm import squared_norm
 # Later passes keep what they round off, in a second buffer.
 ROUNDED_PASSES = 4
 
+# Of the side stream's temporaries. They come from a pool of CUDA's allocator that the compute stream cannot use.
+_PIECE_NUMEL = 64 << 20
+
 
 class GradientReducer:
     def __init__(
@@ -95,14 +98,20 @@ class GradientReducer:
         passes, is_rounded = self._passes[state], state.gradient.dtype != reduced.dtype
         self._passes[state] += 1
         if passes:
-            reduced += self._on_device(state.gradient)
+            self._add_stored(reduced, state.gradient)
         if is_rounded and passes > ROUNDED_PASSES:
-            reduced += self._on_device(state.gradient_remainder)
+            self._add_stored(reduced, state.gradient_remainder)
         self._squared_norms[state] = squared_norm(reduced[: state.counted_numel])
-        stored = reduced.to(state.gradient.dtype)
-        copy_in_slices(state.gradient, stored)
-        if is_rounded and passes >= ROUNDED_PASSES:
-            copy_in_slices(state.gradient_remainder, reduced.sub_(stored).to(stored.dtype))
+        for piece in _pieces(len(reduced)):
+            stored = reduced[piece].to(state.gradient.dtype)
+            copy_in_slices(state.gradient[piece], stored)
+            if is_rounded and passes >= ROUNDED_PASSES:
+                copy_in_slices(state.gradient_remainder[piece], reduced[piece].sub_(stored).to(stored.dtype))
+            del stored
+
+    def _add_stored(self, reduced: Tensor, stored: Tensor) -> None:
+        for piece in _pieces(len(reduced)):
+            reduced[piece].add_(self._on_device(stored[piece]))
 
     def _on_device(self, flat: Tensor) -> Tensor:
         if flat.device == self._device:
@@ -132,6 +141,10 @@ class GradientReducer:
         for state, total in self._sums.items():
             if state.gradient_is_sum and not len(state.gradient):
                 state.gradient = total.take()[: state.numel]
+
+
+def _pieces(numel: int) -> list[slice]:
+    return [slice(start, start + _PIECE_NUMEL) for start in range(0, numel, _PIECE_NUMEL)]
 
 
 # torch 2.13 renamed it.
