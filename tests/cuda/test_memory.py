@@ -69,9 +69,8 @@ def test_the_plan_has_the_allocators_peak_and_covers_what_it_reserves(name, trac
     observed = on_cards(card, observe_at_real_size, values, plan.machine.gpu.failed_twins, ranks=ranks)
 
     planned, allocated = plan.device.peak_bytes, observed.allocated_bytes
-    print(
-        f"{name}: {planned / GIB:.3f} GiB planned, {planned / allocated - 1:+.2%} from the allocator's peak; it reserved "
-        f"{(observed.reserved_bytes - planned) / GIB:.2f} more, and the allowance is {plan.device.allowance_bytes / GIB:.2f}"
-    )
+    beyond, allowance = observed.reserved_bytes - planned, plan.device.allowance_bytes
+    print(f"{name}: {planned / GIB:.2f} GiB planned, {planned / allocated - 1:+.2%} from the allocator's peak.")
+    print(f"It reserved {beyond / GIB:.2f} GiB more, and the allowance is {allowance / GIB:.2f}.")
     assert 0.99 * allocated <= planned <= 1.03 * allocated
-    assert observed.reserved_bytes <= planned + plan.device.allowance_bytes
+    assert beyond <= allowance

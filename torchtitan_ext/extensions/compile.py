@@ -44,6 +44,7 @@ class Compile(Extension):
 
         from torchtitan_ext.distributed.internals import overlap_tensor_parallel_collectives
         from torchtitan_ext.machine.device import has_symmetric_memory
+        from torchtitan_ext.machine.resources import resources
 
         if self.backend not in (known := torch.compiler.list_backends(exclude_tags=())):
             raise UserError(f"compile.backend {self.backend!r} is not known. Use one of {', '.join(known)}.")
@@ -54,7 +55,7 @@ class Compile(Extension):
         if "model" in self.components:
             policies.transforms["compile"].append(partial(self._compile_blocks, backend=backend))
         if "loss" in self.components and not uses_twin("loss", job.device):  # which leaves nothing to fuse
-            policies.cross_entropy_wrappers.append(lambda loss: torch.compile(loss, backend=backend, dynamic=False))
+            policies.cross_entropy_wrappers.append(partial(resources().compiled, backend=backend))
         if self.async_tensor_parallel and job.layout.tensor > 1 and self._uses_inductor_on_blocks:
             if has_symmetric_memory(job.device):
                 overlap_tensor_parallel_collectives(job.mesh.get_group("tensor"))
@@ -62,10 +63,12 @@ class Compile(Extension):
                 job.notice(ASYNC_TP, "needs CUDA GPUs with peer-to-peer access, so plain tensor parallel is used")
 
     def _compile_blocks(self, model: Decoder, backend: str) -> None:
+        from torchtitan_ext.machine.resources import resources
+
         # It warns of in-place operators under per-op checkpointing, whether or not there are any.
         logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
         for block in model.blocks:  # they are alike, so one graph serves them all
-            block.compile(backend=backend, fullgraph=True, dynamic=False)
+            resources().compiled(block, backend)
 
 
 def obstacle_to_inductor(device_type: str) -> str | None:

@@ -7,9 +7,9 @@ by `using_resources`.
 import contextlib
 import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,13 +20,16 @@ from torchtitan_ext.machine.threads import PriorityThreads
 
 HUGE_PAGE_BYTES = 2 * 2**20
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 
 class Resources:
     def has_float8_matmul(self, device: torch.device) -> bool:
         return device.type == "cuda" and has_float8(architecture_of(device))
 
     def has_bf16_units(self, device: torch.device) -> bool:
-        return _has_bf16_units(device)
+        # torch.compile warns of a cache.
+        return (_has_bf16_units if torch.compiler.is_compiling() else _remembers_bf16_units)(device)
 
     def pages(self, size_bytes: int) -> Tensor:
         """Zero bytes that share no page with anything else, on huge pages if the system has them."""
@@ -43,10 +46,19 @@ class Resources:
     def state_file(self, folder: Path, setting: str) -> StateFile:
         return StateFile(folder, setting)
 
+    def compiled(self, function: F, backend: str) -> F:
+        """A module is compiled in place, and as one graph."""
+        if not isinstance(function, torch.nn.Module):
+            return cast(F, torch.compile(function, backend=backend, dynamic=False))
+        function.compile(backend=backend, fullgraph=True, dynamic=False)
+        return function
 
-@functools.cache  # attention asks in each call
+
 def _has_bf16_units(device: torch.device) -> bool:
     return device.type != "cuda" or has_bf16(architecture_of(device))
+
+
+_remembers_bf16_units = functools.cache(_has_bf16_units)  # attention asks in each call
 
 
 def architecture_of(device: torch.device) -> str:

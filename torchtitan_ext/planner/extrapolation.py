@@ -100,7 +100,7 @@ def _ends(run: list[int], period: int) -> list[int]:
 
 
 def _settings(config: Config, **wishes: Any) -> str:
-    values = config.flat() | config.settings_for(compiles=False, **wishes)
+    values = config.flat() | config.settings_for(**wishes)
     values |= {"training.global_batch_size": -1, "training.gradient_accumulation_steps": None}
     values["job.extensions"] = [import_path(extension) for extension in config.extensions if is_outside(extension)]
     declared = declared_options(map(type, config.extensions))

@@ -190,7 +190,7 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
     if work.streamed_bytes or work.state.disk:
         yield f"The disk is taken to move {machine.speeds().disk_bytes_per_second / 1e9:g} GB/s."
     if strategy.compiles:
-        yield "The model is planned as eager. Compiled, it usually needs less memory and time."
+        yield "Compiled blocks are planned with no operators fused, so they may need less memory and time."
     if strategy.low_precision_matmuls and not strategy.emulates_low_precision:
         if machine.gpu is None or not machine.gpu.has_float8:
             yield "This device has no float8, so the run is planned, as it would train, without it."

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -309,6 +309,15 @@ def allocation_of(tensor: Tensor) -> Allocation:
     while not isinstance(inner, TracedTensor):
         inner = getattr(inner, inner.__tensor_flatten__()[0][0])
     return inner.shared.allocation
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def body_of(custom_op: Any) -> tuple[Any, Callable[..., Any]]:

@@ -11,10 +11,11 @@ from torch import Tensor
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import DISK_THREADS
-from torchtitan_ext.machine.resources import Resources
+from torchtitan_ext.machine.resources import F, Resources
 from torchtitan_ext.machine.state_file import StateFile
 from torchtitan_ext.machine.threads import PriorityThreads
 from torchtitan_ext.planner.timeline import Job
+from torchtitan_ext.planner.tracing.compiled import run_as_one_node
 from torchtitan_ext.planner.tracing.internals import allocation_of
 from torchtitan_ext.planner.tracing.ledger import Ledger
 
@@ -39,6 +40,11 @@ class PlannedResources(Resources):
 
     def state_file(self, folder: Path, setting: str) -> StateFile:
         return _CountedFile(self._ledger)
+
+    def compiled(self, function: F, backend: str) -> F:
+        if isinstance(function, torch.nn.Module):
+            run_as_one_node(function)
+        return function
 
 
 class _IdleThreads(PriorityThreads):
