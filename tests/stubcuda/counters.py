@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 class Counters:
     launches: int  # kernels, matmuls and collectives, but no copies over the bus
     matmuls: int
-    unaligned_matmuls: int  # with rows that do not begin at a multiple of 16 bytes
+    unaligned_matmuls: int  # large ones, with rows that do not begin and end at multiples of 16 bytes
     float8_matmuls: int
     collectives: int
     waits: int  # of the host, for a stream or the device

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchtitan_ext.models.decoder import Decoder, embed
 from torchtitan_ext.nn.cross_entropy import label_log_probs
 from torchtitan_ext.nn.norm import normalize
-from torchtitan_ext.nn.projection import project
+from torchtitan_ext.nn.padded_logits import padded_logits
 
 CrossEntropy = Callable[[Tensor, Tensor, Tensor, dist.ProcessGroup | None], tuple[Tensor, Tensor]]
 
@@ -96,7 +96,9 @@ class LossUnit(Unit):
         chunk_tokens: int,
         tensor_group: dist.ProcessGroup | None,
         gather_logits: bool,
+        takes_padding: bool = False,
     ) -> None:
+        """`takes_padding` says that `cross_entropy` is not misled by further logits whose probability is zero."""
         super().__init__()
         self.norm, self.head = model.final_norm, model.head
         self.cross_entropy = cross_entropy
@@ -104,6 +106,8 @@ class LossUnit(Unit):
         self.local_chunk_tokens = max(1, chunk_tokens // self.tensor_ranks)
         self.tensor_group = tensor_group
         self.vocabulary_group = None if gather_logits else tensor_group
+        self.local_vocab_size = model.args.vocab_size // (1 if gather_logits else self.tensor_ranks)
+        self.takes_padding = takes_padding
 
     def compute(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         return (
@@ -124,8 +128,10 @@ class LossUnit(Unit):
         tokens, own_labels = hidden.flatten(0, 1), self._by_rank(labels)
         values = torch.empty(own_labels.shape, device=hidden.device)
         for rows in self._chunks(tokens):
-            found = label_log_probs(self._logits(tokens[rows]), own_labels[:, rows].flatten(), self.vocabulary_group)
+            logits = self._logits(tokens[rows], may_be_padded=True)
+            found = label_log_probs(logits, self._columns(own_labels[:, rows].flatten(), logits), self.vocabulary_group)
             values[:, rows] = found.view(self.tensor_ranks, -1)
+            del logits
         return values.unflatten(1, (len(labels), -1)).transpose(0, 1).flatten(1)
 
     @torch.no_grad()
@@ -152,14 +158,23 @@ class LossUnit(Unit):
         return loss if gradient is None else _KnownGradient.apply(hidden, loss, gradient.view_as(hidden))
 
     def _run_chunk(self, chunk: Tensor, labels: Tensor, scale: Tensor, weights: Tensor | None) -> Tensor:
-        logits = self._logits(chunk)
-        loss, logits_gradient = self.cross_entropy(logits.detach(), labels, scale, self.vocabulary_group)
+        logits = self._logits(chunk, self.takes_padding)
+        columns = self._columns(labels, logits)
+        loss, logits_gradient = self.cross_entropy(logits.detach(), columns, scale, self.vocabulary_group)
         if logits.requires_grad:
             logits.backward(logits_gradient if weights is None else logits_gradient.mul_(weights.unsqueeze(1)))
         return loss
 
-    def _logits(self, chunk: Tensor) -> Tensor:
-        return project(normalize(chunk, self.norm), self.head)[0]
+    def _logits(self, chunk: Tensor, may_be_padded: bool = False) -> Tensor:
+        logits = padded_logits(normalize(chunk, self.norm), self.head)
+        is_fit = may_be_padded or logits.shape[1] == self.local_vocab_size
+        return logits if is_fit else logits[:, : self.local_vocab_size]
+
+    def _columns(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Where the labels lie in the ranks' logits, side by side, if each rank's end in padding."""
+        if self.vocabulary_group is None or not (padding := logits.shape[1] - self.local_vocab_size):
+            return labels
+        return labels + labels.clamp_min(0) // self.local_vocab_size * padding
 
     def _chunks(self, tokens: Tensor) -> Iterator[slice]:
         return (

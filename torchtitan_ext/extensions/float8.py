@@ -82,6 +82,11 @@ class Float8(Extension):
                 f"{job.config.training.mixed_precision_param}. To try its numerics here, add --{CONVERTER}.emulate",
             )
             return
+        if not (self.emulate or job.config.strategy.compiles):
+            job.notice(
+                "model.converters",
+                "float8 is slower than bf16 unless its casts are fused with their neighbours. Add --compile.enable",
+            )
         _import_torchao_quietly()
         gathers = self.all_gather and job.layout.shard > 1
         if self.all_gather and not gathers:

@@ -8,7 +8,7 @@ import torch
 from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.rope import rope_angles
-from torchtitan_ext.nn.attention import CausalAttention, KVCache
+from torchtitan_ext.nn.attention import CausalAttention, KVCache, for_varying_lengths
 
 
 @torch.no_grad()
@@ -33,7 +33,8 @@ def generate_tokens(
     with _caching(model, len(rope)) if use_cache else nullcontext(False) as is_cached:
         start = 0
         for _ in range(max_new_tokens):
-            hidden = model.hidden_states(torch.tensor([tokens[start:]], device=device), rope[start : len(tokens)])
+            with for_varying_lengths():  # not around the yield, since it is a setting of the whole process
+                hidden = model.hidden_states(torch.tensor([tokens[start:]], device=device), rope[start : len(tokens)])
             logits = model.logits(hidden[:, -1:])[0, 0, :vocab_size].cpu().double()
             if (token := _choose(logits, temperature, generator)) in stop_ids:
                 return

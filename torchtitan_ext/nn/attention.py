@@ -1,6 +1,7 @@
 """Causal attention: over whole sequences, within packed examples, or within a window. No mask is tokens x tokens."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -113,8 +114,10 @@ def _pieces(tokens: int, positions: Tensor | None, window: int | None) -> Iterat
             yield (rows, slice(first, end)), (rows, slice(max(start, first - window + 1), end))
 
 
-# Not cuDNN's, which builds a new plan for each length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+def for_varying_lengths() -> AbstractContextManager[Any]:
+    """Inside, attention takes any kernel but cuDNN's, which builds a new plan for each length."""
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE]
+    return sdpa_kernel([*fused, SDPBackend.MATH])
 
 
 # The reference: one call for each piece, and the same again in backward.
@@ -124,7 +127,7 @@ def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None = None, scale: float | None = None
 ) -> Tensor:
     out = torch.empty_like(q)
-    with sdpa_kernel(_BACKENDS):
+    with for_varying_lengths():
         for queries, keys in _pieces(q.shape[1], positions, window):
             out[queries] = _attend(q[queries], k[keys], v[keys], window, scale)
     return out
@@ -136,7 +139,7 @@ def _packed_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     sum_dtype = k.dtype if window is None else torch.float32  # with a window, several pieces see one key
     grad_q, grad_k, grad_v = torch.empty_like(q), *(torch.zeros_like(x, dtype=sum_dtype) for x in (k, v))
-    with sdpa_kernel(_BACKENDS):
+    with for_varying_lengths():
         for queries, keys in _pieces(q.shape[1], positions, window):
             pull_back = torch.func.vjp(partial(_attend, window=window, scale=scale), q[queries], k[keys], v[keys])[1]
             grad_q[queries], piece_k, piece_v = pull_back(grad[queries])

@@ -20,4 +20,7 @@ class OutputRows(nn.Module):
     token_ids: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).index_copy_(-1, self.token_ids, F.linear(x, self.token_rows.to(x.dtype)))
+        return self.with_trained_rows(super().forward(x), x)
+
+    def with_trained_rows(self, frozen_logits: Tensor, x: Tensor) -> Tensor:
+        return frozen_logits.index_copy_(-1, self.token_ids, F.linear(x, self.token_rows.to(x.dtype)))

@@ -19,6 +19,7 @@ from torchtitan_ext.models.spec import name_in_block
 from torchtitan_ext.nn.fused_projection import Layer, fused_projection, gradient_sum_of
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.norm import SequenceParallel
+from torchtitan_ext.nn.padded_logits import needs_padding, padded_linear
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, gather_logits: bool) -> None:
@@ -50,7 +51,7 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, gather_logits: bool)
         elif type(module) is nn.Linear and isinstance(module.weight, DTensor):
             would_add_bias_on_every_rank = module.bias is not None and not module.weight.placements[0].is_shard(0)
             if not would_add_bias_on_every_rank:
-                mix_in(module, LocalProjection)
+                mix_in(module, LocalProjection, may_pad=module is model.head and not gather_logits)
 
     for name, parameter in model.named_parameters():  # each is a new one, which would be trained
         parameter.requires_grad_(trained[name])
@@ -84,9 +85,15 @@ class LocalProjection(nn.Module):
 
     weight: DTensor
     bias: DTensor | None
+    may_pad = False  # the output layer does, for the loss
 
     def forward(self, x: DTensor) -> DTensor:
         weight_sum = gradient_sum_of(self.weight)
+        if self.may_pad and x.ndim == 2 and self.bias is None and needs_padding(weight := self.weight.to_local()):
+            logits = padded_linear(
+                x.to_local(grad_placements=[Partial()]), weight, weight_sum if x.requires_grad else None
+            )
+            return DTensor.from_local(logits, x.device_mesh, [Shard(1)])
         if weight_sum is None or not (uses_twin("projection", x.device) and x.requires_grad):
             return super().forward(x)
         splits_outputs = self.weight.placements[0].is_shard(0)

@@ -109,14 +109,13 @@ def _cut_stage(
     if index == 0:
         units.insert(0, EmbeddingUnit(model))
     if index == len(geometry.stages) - 1:
-        # A wrapper may read the logits after the loss.
-        cross_entropy: CrossEntropy = (
-            cross_entropy_and_gradient if policies.cross_entropy_wrappers else cross_entropy_in_place
-        )
+        # A wrapper may read the logits, all of them and after the loss.
+        is_plain = not policies.cross_entropy_wrappers
+        cross_entropy: CrossEntropy = cross_entropy_in_place if is_plain else cross_entropy_and_gradient
         for wrap in policies.cross_entropy_wrappers:
             cross_entropy = wrap(cross_entropy)
         chunk_tokens, gather_logits = config.training.loss_chunk_tokens, config.parallelism.disable_loss_parallel
-        units.append(LossUnit(model, cross_entropy, chunk_tokens, world.group("tensor"), gather_logits))
+        units.append(LossUnit(model, cross_entropy, chunk_tokens, world.group("tensor"), gather_logits, is_plain))
     return Stage(units, index)
 
 

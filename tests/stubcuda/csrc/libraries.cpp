@@ -1,6 +1,7 @@
 // cuBLAS, NCCL and NVML. Their headers differ between installs, so only the arguments that are read are declared.
 #include <library_types.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -12,25 +13,33 @@ namespace {
 
 constexpr int SUCCESS = 0;
 
+// As cuBLAS has it, by columns.
 struct Layout {
   cudaDataType type;
-  int64_t row_stride;
+  int64_t rows, columns, column_stride;
 };
+
+constexpr int64_t THIN = 64;  // a matmul with a shorter side takes no time to speak of
+
+Layout stored(cudaDataType type, int is_transposed, int64_t rows, int64_t columns, int64_t column_stride) {
+  return {type, is_transposed ? columns : rows, is_transposed ? rows : columns, column_stride};
+}
 
 int size_bytes(cudaDataType type) {
   return type == CUDA_R_32F ? 4 : type == CUDA_R_16BF || type == CUDA_R_16F ? 2 : 1;
 }
 
-// The fast kernels load 16 bytes at a time, from the start of each row.
+// The fast kernels load 16 bytes at a time, from the start of each column to its end.
 bool is_aligned(const void* matrix, Layout layout) {
-  return (reinterpret_cast<uintptr_t>(matrix) | layout.row_stride * size_bytes(layout.type)) % 16 == 0;
+  return (reinterpret_cast<uintptr_t>(matrix) | (layout.rows | layout.column_stride) * size_bytes(layout.type)) % 16 == 0;
 }
 
 int matmul(const void* a, Layout a_layout, const void* b, Layout b_layout, const void* out, Layout out_layout) {
   counters.launches++;
   counters.matmuls++;
   counters.float8_matmuls += a_layout.type == CUDA_R_8F_E4M3 || a_layout.type == CUDA_R_8F_E5M2;
-  counters.unaligned_matmuls += !(is_aligned(a, a_layout) && is_aligned(b, b_layout) && is_aligned(out, out_layout));
+  bool is_fast = is_aligned(a, a_layout) && is_aligned(b, b_layout) && is_aligned(out, out_layout);
+  counters.unaligned_matmuls += !is_fast && std::min({a_layout.rows, a_layout.columns, out_layout.columns}) >= THIN;
   return SUCCESS;
 }
 
@@ -57,21 +66,25 @@ int with_result(size_t numel, int type, int value) {
 EXPORT int cublasGetMathMode(void*, int* mode) { return *mode = 0; }
 EXPORT int cublasGetPointerMode_v2(void*, int* mode) { return *mode = 0; }
 
-EXPORT int cublasGemmEx(void*, int, int, int, int, int, void*, void* a, cudaDataType a_type, int a_stride, void* b,
-    cudaDataType b_type, int b_stride, void*, void* out, cudaDataType out_type, int out_stride) {
-  return matmul(a, {a_type, a_stride}, b, {b_type, b_stride}, out, {out_type, out_stride});
+EXPORT int cublasGemmEx(void*, int a_op, int b_op, int m, int n, int k, void*, void* a, cudaDataType a_type, int a_stride,
+    void* b, cudaDataType b_type, int b_stride, void*, void* out, cudaDataType out_type, int out_stride) {
+  return matmul(a, stored(a_type, a_op, m, k, a_stride), b, stored(b_type, b_op, k, n, b_stride), out,
+      {out_type, m, n, out_stride});
 }
-EXPORT int cublasGemmStridedBatchedEx(void*, int, int, int, int, int, void*, void* a, cudaDataType a_type, int a_stride,
-    int64_t, void* b, cudaDataType b_type, int b_stride, int64_t, void*, void* out, cudaDataType out_type, int out_stride) {
-  return matmul(a, {a_type, a_stride}, b, {b_type, b_stride}, out, {out_type, out_stride});
+EXPORT int cublasGemmStridedBatchedEx(void* handle, int a_op, int b_op, int m, int n, int k, void*, void* a,
+    cudaDataType a_type, int a_stride, int64_t, void* b, cudaDataType b_type, int b_stride, int64_t, void*, void* out,
+    cudaDataType out_type, int out_stride) {
+  return cublasGemmEx(
+      handle, a_op, b_op, m, n, k, nullptr, a, a_type, a_stride, b, b_type, b_stride, nullptr, out, out_type, out_stride);
 }
-EXPORT int cublasSgemm_v2(void*, int, int, int, int, int, void*, void* a, int a_stride, void* b, int b_stride, void*,
-    void* out, int out_stride) {
-  return matmul(a, {CUDA_R_32F, a_stride}, b, {CUDA_R_32F, b_stride}, out, {CUDA_R_32F, out_stride});
+EXPORT int cublasSgemm_v2(void* handle, int a_op, int b_op, int m, int n, int k, void*, void* a, int a_stride, void* b,
+    int b_stride, void*, void* out, int out_stride) {
+  return cublasGemmEx(handle, a_op, b_op, m, n, k, nullptr, a, CUDA_R_32F, a_stride, b, CUDA_R_32F, b_stride, nullptr, out,
+      CUDA_R_32F, out_stride);
 }
 
-EXPORT int cublasLtMatrixLayoutCreate(Layout** layout, cudaDataType type, uint64_t, uint64_t, int64_t row_stride) {
-  *layout = new Layout{type, row_stride};
+EXPORT int cublasLtMatrixLayoutCreate(Layout** layout, cudaDataType type, int64_t rows, int64_t columns, int64_t stride) {
+  *layout = new Layout{type, rows, columns, stride};
   return SUCCESS;
 }
 EXPORT int cublasLtMatrixLayoutDestroy(Layout* layout) {
