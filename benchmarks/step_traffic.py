@@ -54,23 +54,31 @@ class Counting(Tracing):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = super().__torch_dispatch__(func, types, args, kwargs)
         if results is not NotImplemented and func not in self._opened and self.ledger.moment.phase != "load":
-            self._count(func, args, results)
+            name = func.overloadpacket.__name__
+            if not (func.is_view or "empty" in name or name in NO_KERNEL) and device_bytes(args, results):
+                self.count_launch(func, args, results)
         return results
 
-    def _count(self, func: Any, args: Any, results: Any) -> None:
+    def count_launch(self, func: Any, args: Any, results: Any) -> None:
         name = func.overloadpacket.__name__
-        if func.is_view or "empty" in name or name in NO_KERNEL or not device_bytes(args, results):
-            return
         self.totals["launches"] += 1
-        if name in MATMULS or "attention" in name:
-            return
-        if name in ("copy_", "_to_copy") and args[name == "copy_"].device != results.device:
-            self.totals["bus_bytes"] += device_bytes(args[name == "copy_"], results)
-            return
+        if crossing := self.bus_bytes(name, args, results):
+            self.totals["bus_bytes"] += crossing
+        elif name not in MATMULS and "attention" not in name:
+            self.totals["adam_bytes" if "adam" in name else "between_bytes"] += self.moved_bytes(func, args, results)
+
+    @staticmethod
+    def bus_bytes(name: str, args: Any, results: Any) -> int:
+        if name not in ("copy_", "_to_copy") or (source := args[name == "copy_"]).device == results.device:
+            return 0
+        return device_bytes(source, results)
+
+    @staticmethod
+    def moved_bytes(func: Any, args: Any, results: Any) -> int:
+        name = func.overloadpacket.__name__
         if results is None:  # one of ours, which writes some of its arguments
             results = [value for value, spec in zip(args, func._schema.arguments, strict=False) if spec.is_write]
-        inputs = results if name in LOOKUPS else args[1:] if name in OVERWRITING else args
-        self.totals["adam_bytes" if "adam" in name else "between_bytes"] += device_bytes(inputs, results)
+        return device_bytes(results if name in LOOKUPS else args[1:] if name in OVERWRITING else args, results)
 
 
 def count_step(dry_run: DryRun, values: dict[str, Any], micro_batches: int, layers: int | None) -> dict[str, int]:

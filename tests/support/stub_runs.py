@@ -36,6 +36,7 @@ class Observed:
     notices: list
     allocated_bytes: int  # the peaks of the whole run
     reserved_bytes: int
+    unawaited_collectives: int
 
 
 def observe(values, failed_twins=None):
@@ -60,7 +61,21 @@ def observe(values, failed_twins=None):
                 trainer.validate()
         trainer.save()
         twins = {twin for twin in TWINS if uses_twin(twin, trainer.world.device)}
-    return Observed(last_step, twins, notices, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+    peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    return Observed(last_step, twins, notices, *peaks, torch._C._distributed_c10d._get_work_registry_size())
+
+
+def observe_each(cases):
+    """Inside `on_cards`. Only the first case checks the twins, and the others go by what it found."""
+    observed, failed_twins = {}, None
+    for name, values in cases.items():
+        try:
+            observed[name] = observe(values, failed_twins)
+        except Exception as error:
+            error.add_note(f"In the case {name!r}")
+            raise
+        failed_twins = choice.twins_that_failed() if failed_twins is None else failed_twins
+    return observed
 
 
 def observe_at_real_size(values, failed_twins=()):

@@ -33,7 +33,7 @@ def as_built(tracer: Tracer, work: Workload) -> Workload:
     """With the spec read back from the module, if an outside extension may have rewritten that."""
     if work.inventory.is_read_back or not outside_contributors(work.config):
         return work
-    job = Job(_settings(work.config), work.model, work.geometry, rank=0, on_gpu=True, has_float8=False)
+    job = Job(traced_settings(work.config), work.model, work.geometry, rank=0, on_gpu=True, has_float8=False)
     return Workload(work.config, work.model, work.geometry.layout.ranks, tracer.take_inventory(job))
 
 
@@ -66,8 +66,8 @@ def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int
     ]
     update = "during_backward" if work.updates_early else "after_backward"
     wishes = {"max_micro_batches": together, "update": update} if strategy.offloads_fast else {}
-    settings = _settings(work.config, **wishes)
-    settings_for_any_blocks = _settings(work.config, resident_layers=0, kept_layers=0, **wishes)
+    settings = traced_settings(work.config, **wishes)
+    settings_for_any_blocks = traced_settings(work.config, resident_layers=0, kept_layers=0, **wishes)
 
     def trace(runs: Sequence[Sequence[int]]) -> Timeline:
         blocks = [block for run in runs for block in run]
@@ -99,7 +99,7 @@ def _ends(run: list[int], period: int) -> list[int]:
     return run if len(run) <= kept + period else [*run[: kept // 2], *run[kept // 2 - kept :]]
 
 
-def _settings(config: Config, **wishes: Any) -> str:
+def traced_settings(config: Config, **wishes: Any) -> str:
     values = config.flat() | config.settings_for(**wishes)
     values |= {"training.global_batch_size": -1, "training.gradient_accumulation_steps": None}
     values["job.extensions"] = [import_path(extension) for extension in config.extensions if is_outside(extension)]

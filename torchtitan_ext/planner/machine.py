@@ -31,9 +31,11 @@ _MAX_FIXED_SHARE = 1 / 8  # binds only on capacities that no real machine has
 
 _MATMUL_EFFICIENCY = 0.75  # of a data sheet's peak
 _BUS_EFFICIENCY = 0.75
-_UNKNOWN_CARD = Card("", 150e12, 0, 0, PCIE_4)
+_MEMORY_EFFICIENCY = 0.8
+_UNKNOWN_CARD = Card("", 150e12, 0, 900e9, PCIE_4)
 _DESCRIBED_CORES = 16
 _CPU_FLOPS_PER_CORE = 50e9
+_CPU_MEMORY_BYTES_PER_SECOND = 30e9
 _HOST_UPDATE_PER_CORE = 0.5e9  # parameters per second
 _HOST_UPDATE_LIMIT = 2e9  # at which a desktop's memory is saturated
 
@@ -99,6 +101,7 @@ class Speeds:
     host_update_parameters_per_second: float
     source: str
     disk_bytes_per_second: float = 2e9
+    memory_bytes_per_second: float = _CPU_MEMORY_BYTES_PER_SECOND  # that the kernels get
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,12 @@ class Machine:
         return larger.enlarged_for(device_peak_bytes, host_peak_bytes)
 
     def speeds(self) -> Speeds:
+        if self.gpu is None:
+            return self._speeds()
+        card = find_card(self.gpu.name) or _UNKNOWN_CARD
+        return replace(self._speeds(), memory_bytes_per_second=card.memory_bytes_per_second * _MEMORY_EFFICIENCY)
+
+    def _speeds(self) -> Speeds:
         name = self.gpu.name if self.gpu else None
         rates = load_rates() if self.is_this_one else None
         card = find_card(name) or _UNKNOWN_CARD

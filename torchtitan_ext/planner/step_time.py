@@ -1,26 +1,32 @@
 """An estimate of the step's time, from counts of arithmetic and of bytes moved. Imports no torch.
 
-It ranks settings and finds the bottleneck. No step on a GPU has calibrated it.
+It ranks settings and finds the bottleneck. It agrees with benchmarks/replay.py, but no step on a GPU has calibrated it.
 """
 
 from dataclasses import dataclass
 
-from torchtitan_ext.kernels.twins import wanted_twins
+from torchtitan_ext.engine.fast.update_mode import SHARE_AFTER_BACKWARD
+from torchtitan_ext.planner.demands import Demand, demands
 from torchtitan_ext.planner.machine import Machine, Speeds
 from torchtitan_ext.planner.workload import Workload
 
 WORTHWHILE = 0.98  # of a plan's time. A smaller gain is not worth a change, nor memory that allowances only guess at
 
-_BETWEEN_MATMULS, _BETWEEN_MATMULS_FUSED = 1.3, 1.15  # norms, activations, the loss and launches
-_IDLE_TOKENS = 128  # a matmul on few tokens is bound by reading its weight, as if it had this many more
-_FLOAT32_SLOWDOWN = 4
-_FLOAT8_SPEEDUP = 1.3
-_NF4_TOKENS, _NF4_TOKENS_FUSED = 1500, 300  # dequantising a weight costs as much as multiplying so many tokens by it
-_UNHIDDEN = 0.1  # of the work that overlaps the slowest part
-_EARLY_UPDATE_COST = 1.15  # as a whole, with enough cores to be bound by memory: it moves 28 bytes in place of 26
-_COSTLY_WIDTHS = 4  # what "op" keeps of a block, in attention's outputs
+LAUNCH_SECONDS = 25e-6  # of the host, with all the Python that leads up to one. Timed on the stub driver
+KERNEL_START_SECONDS = 2e-6  # of the GPU
+EARLY_UPDATE_COST = 1.15  # as a whole, with enough cores to be bound by memory: it moves 28 bytes in place of 26
+_UNHIDDEN = 0.04  # of the work that overlaps the slowest part: that of the first unit and of the last
+_BLOCKS_BEHIND = 2  # whose early update is unfinished when backward ends
+_RESIDENT_UPDATE_BYTES = 30  # of the device's memory, for each parameter: the norm, and Adam
 
-_RESOURCES = {"compute": "GPU", "bus": "bus", "collectives": "bus", "host update": "host", "disk": "disk"}
+_RESOURCES = {
+    "compute": "GPU",
+    "bus": "bus",
+    "collectives": "bus",
+    "launches": "host",
+    "host update": "host",
+    "disk": "disk",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class StepTime:
         return resource if self.on_gpu or resource == "disk" else "host"
 
     def __str__(self) -> str:
-        return f"{format_seconds(self.seconds)}, bound by the {self.bound_by}"
+        how = ", which launches the kernels" if self.bottleneck == "launches" else ""
+        return f"{format_seconds(self.seconds)}, bound by the {self.bound_by}{how}"
 
 
 def format_seconds(seconds: float) -> str:
@@ -63,90 +70,59 @@ def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> Step
     strategy, layout = work.strategy, work.geometry.layout
     updated = work.offloaded.trained * work.share * machine.local_ranks
     updated *= 1 if strategy.offloads_fast else 2  # the stock engine takes three passes
-    updated *= _EARLY_UPDATE_COST if work.updates_early else 1
+    updated *= EARLY_UPDATE_COST if work.updates_early else 1
     disk_bytes_per_second = speeds.disk_bytes_per_second / machine.local_ranks
     state_on_disk = 2 * work.state.disk / disk_bytes_per_second
     base_on_disk = 2 * work.backwards * work.streamed_bytes / disk_bytes_per_second
-    parts = {
-        "compute": _flops(work, machine) / speeds.matmul_flops,
-        "bus": _bus_bytes(work) / speeds.bus_bytes_per_second if machine.gpu else 0,
-        "collectives": _collective_bytes(work) / speeds.bus_bytes_per_second,  # as without NVLink
-        "host update": updated / speeds.host_update_parameters_per_second,
-        "disk": state_on_disk + base_on_disk,
-    }
-    # Forward is a quarter to a half of the work and half of the reads, so each direction has its own slowest part.
-    forward_share = 1 / 3 if strategy.trains_adapters else 1 / 4
-    overlapping = _side_by_side(parts["compute"], parts["bus"], parts["collectives"])
-    passes = sum(_side_by_side(share * overlapping, base_on_disk / 2) for share in (forward_share, 1 - forward_share))
-    passes *= 1 + (layout.pipeline - 1) / work.geometry.pipeline_parts / (len(work.geometry.stages) / layout.pipeline)
+    idle_tokens = speeds.matmul_flops / speeds.memory_bytes_per_second
+    directions = [_busy_seconds(each, machine, speeds) for each in demands(work, machine, idle_tokens)]
+    resident_update = work.resident.trained * work.share * _RESIDENT_UPDATE_BYTES / speeds.memory_bytes_per_second
+    parts = {name: sum(busy[name] for busy in directions) for name in directions[0]}
+    parts["compute"] += resident_update
+    parts |= {"host update": updated / speeds.host_update_parameters_per_second, "disk": state_on_disk + base_on_disk}
 
-    update, hiding = max(parts["host update"], state_on_disk), 0.0
+    # Forward is a quarter to a third of the work and half of the reads, so each direction has its own slowest part.
+    bubble = (layout.pipeline - 1) / work.geometry.pipeline_parts / (len(work.geometry.stages) / layout.pipeline)
+    forward, backward = (_side_by_side(*busy.values(), base_on_disk / 2) * (1 + bubble) for busy in directions)
+
+    update = max(parts["host update"], state_on_disk)
     if strategy.offloads_fast and machine.gpu is not None:
-        hiding += passes * forward_share / work.groups * strategy.overlaps_update  # the first forward
-        hiding += passes * (1 - forward_share) * work.updates_early
-    hidden = min(update, hiding) * (1 - _UNHIDDEN)
-    return StepTime(passes + update - hidden, parts, on_gpu=machine.gpu is not None)
+        seconds = _with_overlapped_update(work, speeds, forward, backward, update)
+    else:
+        seconds = forward + backward + update
+    return StepTime(seconds + resident_update, parts, on_gpu=machine.gpu is not None)
+
+
+def _with_overlapped_update(work: Workload, speeds: Speeds, forward: float, backward: float, update: float) -> float:
+    """The first forward follows the host from unit to unit. Backward hides the units that are updated early."""
+    offloaded, ends, model = max(1, work.offloaded.trained), work.inventory.ends.trained, work.model
+    late = update
+    if work.updates_early:
+        backlog = _BLOCKS_BEHIND * (offloaded - ends) / max(1, model.n_layers - work.resident_layers)
+        late *= min(1, (max(offloaded * SHARE_AFTER_BACKWARD, ends) / EARLY_UPDATE_COST + backlog) / offloaded)
+    backward = _side_by_side(backward, update - late)
+
+    # Nothing hides the first unit's gradient, update and upload, nor the loss, which waits for the last unit.
+    first = ends if model.tie_embeddings else ends / 2
+    crossing = 2 * first * work.offloaded_weight_bytes * work.share / speeds.bus_bytes_per_second
+    if not work.strategy.overlaps_update:
+        return crossing + late + forward + backward
+    head = 3 * model.dim * model.vocab_size
+    following, start = forward / work.groups * (1 - head / (head + work.inventory.matrix_numel)), first / offloaded
+    start = min(late, start * update)
+    return crossing + start + _side_by_side(following, late - start) + forward - following + backward
+
+
+def _busy_seconds(demand: Demand, machine: Machine, speeds: Speeds) -> dict[str, float]:
+    has_gpu = machine.gpu is not None
+    kernels = demand.flops / speeds.matmul_flops + demand.memory_bytes / speeds.memory_bytes_per_second
+    return {
+        "compute": kernels + demand.launches * KERNEL_START_SECONDS,
+        "bus": has_gpu * max(demand.upload_bytes, demand.download_bytes) / speeds.bus_bytes_per_second,
+        "collectives": demand.collective_bytes / speeds.bus_bytes_per_second,  # as without NVLink
+        "launches": has_gpu * demand.launches * LAUNCH_SECONDS,
+    }
 
 
 def _side_by_side(*seconds: float) -> float:
     return max(seconds) + _UNHIDDEN * (sum(seconds) - max(seconds))
-
-
-def _flops(work: Workload, machine: Machine) -> float:
-    model, layout, training = work.model, work.geometry.layout, work.config.training
-    tokens = work.micro_batch_tokens / work.geometry.pipeline_parts
-    strategy, inventory = work.strategy, work.inventory
-    twins = set(wanted_twins(work.config.kernels.backend, "cuda")) - machine.gpu.failed_twins if machine.gpu else set()
-    padding: float = _IDLE_TOKENS
-    if inventory.has_nf4:
-        padding += (_NF4_TOKENS_FUSED if "nf4" in twins else _NF4_TOKENS) / work.together
-
-    def matmul(parameters: float, at_once: float | None) -> float:
-        return 2 * parameters * (1 + padding / min(tokens, at_once or tokens))
-
-    mlp = matmul(inventory.mlp_numel / model.n_layers, strategy.tile_tokens)  # these are of the average block
-    linear = mlp + matmul((inventory.matrix_numel - inventory.mlp_numel) / model.n_layers, None)
-    if strategy.low_precision_matmuls and machine.gpu and machine.gpu.has_float8:
-        linear /= _FLOAT8_SPEEDUP
-    attention = 4 * model.n_heads * model.head_dim * model.mean_keys_seen(training.seq_len)
-    skipped = 0 if model.branch_norms else mlp / 3  # a block's last matmul, unless a norm's backward reads its result
-    recomputed = {"input": linear + attention - skipped, "attention": linear - skipped, "costly": mlp * 2 / 3}
-    again = sum(recomputed.get(keep, 0) * blocks for keep, blocks in work.blocks_keeping.items()) / model.n_layers
-    again += mlp if (strategy.tile_tokens or tokens) < tokens else 0
-    passes = 2 + inventory.trained_matrix_numel / max(1, inventory.matrix_numel)  # a frozen weight needs no gradient
-    head_passes = 2 + inventory.spec.head.is_trained + work.config.data.has_pairs  # a pair is judged before backward
-    output = head_passes * matmul(model.dim * model.vocab_size, training.loss_chunk_tokens)
-    per_token = model.n_layers * (passes * linear + 3.5 * attention + again) + output
-    slowdown = _BETWEEN_MATMULS_FUSED if twins >= {"swiglu", "rope", "norm", "loss"} else _BETWEEN_MATMULS
-    slowdown *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and machine.gpu and machine.gpu.has_bf16 else 1
-    return per_token * _rank_tokens(work) / (layout.tensor * layout.pipeline) * slowdown
-
-
-def _rank_tokens(work: Workload) -> int:
-    return work.micro_batch_tokens * work.geometry.micro_batches
-
-
-def _hidden_bytes(work: Workload) -> float:
-    """Of all the blocks' inputs on one rank, in a step."""
-    blocks = work.model.n_layers / work.geometry.layout.pipeline
-    return _rank_tokens(work) * work.model.dim * work.compute_bytes * blocks
-
-
-def _bus_bytes(work: Workload) -> float:
-    on_host, backwards = work.offloaded, work.backwards
-    updated = on_host.trained * work.offloaded_weight_bytes
-    weights = 2 * backwards * (updated + on_host.frozen_bytes) if work.strategy.offloads_weights else updated
-    gradients = on_host.trained * (work.offloaded_weight_bytes if backwards == 1 else 4 * (2 * backwards - 1))
-    model, keeping = work.model, work.blocks_keeping
-    kept = (keeping["attention"] + _COSTLY_WIDTHS * keeping["costly"]) / model.n_layers
-    widths = (2 if work.together == 1 else 4) + 2 * kept * model.n_heads * model.head_dim / model.dim
-    activations = _hidden_bytes(work) / work.geometry.layout.tensor * widths
-    return (weights + gradients) * work.share + activations * work.offloads_activations
-
-
-def _collective_bytes(work: Workload) -> float:
-    layout = work.geometry.layout
-    gathered = 2 * (work.trained_parameters * work.compute_bytes + work.inventory.whole.frozen_bytes)
-    gradients = 4 * work.trained_parameters
-    per_backward = (gathered + gradients) * (layout.shard - 1) + 2 * gradients * (1 - 1 / layout.replicate)
-    return per_backward * work.share * work.backwards + 8 * _hidden_bytes(work) * (1 - 1 / layout.tensor)

@@ -28,12 +28,12 @@ from torch import Tensor
 
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.unit_state import UnitState, chunks
+from torchtitan_ext.engine.fast.update_mode import SHARE_AFTER_BACKWARD
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.threads import sleep_until
 from torchtitan_ext.optim.adam import AdamStep, EarlyPass
 
 SPARE_GRADIENTS = 3
-_SHARE_AFTER_BACKWARD = 1 / 3
 
 # A guess is corrected at once if it is off by more than this factor, or if the rate times the factor's log is above
 # this. The bf16 copy strays by about a tenth of that product, and bf16 rounds a typical weight by some 2e-5.
@@ -177,7 +177,7 @@ def _early_units(states: Sequence[UnitState]) -> list[UnitState]:
     if not blocks:
         return []
     whole = sum(state.numel for state in states)
-    late_count = max(0, round((_SHARE_AFTER_BACKWARD * whole - (whole - numel * len(blocks))) / numel))
+    late_count = max(0, round((SHARE_AFTER_BACKWARD * whole - (whole - numel * len(blocks))) / numel))
     late = {index * len(blocks) // late_count for index in range(late_count)}  # the first, which lands last, is one
     return [state for index, state in enumerate(blocks) if index not in late]
 

@@ -10,8 +10,8 @@ recomputed in backward. It may also keep its costly results on the host, or keep
 Autograd and FSDP see none of this. They see a scalar that is passed from unit to unit (`_Link`), so FSDP's hooks gather
 and free each unit once, as in a plain step. The link's backward runs the unit's real one for each micro-batch.
 
-Each unit takes the micro-batches in the reverse of the previous unit's order, so the first that it needs is the one
-that is still on the device. While it computes that, the next is on its way in.
+The device has room for three micro-batches: one that is computed, one that arrives and one that leaves. Each unit takes
+them in the reverse of the previous unit's order, so that the last three need not leave, and are the next unit's first.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +34,7 @@ from torchtitan_ext.nn.rerun import Rerun
 
 Backward = Callable[[], None]
 
+_ON_DEVICE = 3  # micro-batches
 _KEPT_OPERATORS = {"attention": is_attention, "costly": is_costly}
 
 
@@ -71,12 +72,12 @@ class LayerMajor:
             tensors.clear()
 
     def _pass_on_output(self, number: int, output: Tensor) -> None:
-        self._hidden[number] = self._offload.offload(output, stays_on_device=number == self._order[-1])
+        self._hidden[number] = self._offload.offload(output, stays_on_device=number in self._order[-_ON_DEVICE:])
 
     def _pass_on_gradient(self, number: int, gradient: Tensor | None) -> None:
         assert gradient is not None
-        is_next = number == self._order[-1]
-        self._gradients[number] = Offloaded(gradient) if is_next else self._offload.offload(gradient)
+        stays = number in self._order[-_ON_DEVICE:]
+        self._gradients[number] = Offloaded(gradient) if stays else self._offload.offload(gradient)
 
     def _prefetch_after(self, number: int, passes: dict[int, "_BlockPass"] | None = None) -> None:
         """What the next backward needs: this block's for another micro-batch, or the block before's for the same."""

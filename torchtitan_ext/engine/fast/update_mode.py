@@ -5,6 +5,7 @@ from torchtitan_ext.errors import UserError
 
 # The pass costs more than the serial one and leaves a core to launch kernels. With these it fills the memory bus.
 _THREADS_PER_RANK, _THREADS_PER_MACHINE = 4, 6
+SHARE_AFTER_BACKWARD = 1 / 3  # of the parameters, which an early update leaves to the plain one
 
 
 def obstacle_to_early_update(config: Config, micro_batches: int = 1) -> str | None:

@@ -51,13 +51,15 @@ from torchtitan_ext.training.trainer import Trainer
 class DryRun:
     """There can be one in a process, and no other use of torch."""
 
-    def __init__(self, tracing: type[internals.Tracing] = internals.Tracing) -> None:
+    def __init__(
+        self, tracing: type[internals.Tracing] = internals.Tracing, resources: type[PlannedResources] = PlannedResources
+    ) -> None:
         self._kernels = internals.install_device()
         internals.tell_meshes_apart()
         packed = (attention.packed_attention, attention._packed_attention_backward)
         linear = torch.ops.torchtitan_ext.linear_with_adapter.default
         opened = dict(map(internals.body_of, packed)) | {linear: BODIES[linear]}
-        self._tracing = tracing(opened)
+        self._tracing, self._resources = tracing(opened), resources
         self._world: World | None = None
         torch.autograd.set_multithreading_enabled(False)
         gc.disable()  # as in training, where a cycle holds its tensors until the next collection
@@ -69,7 +71,7 @@ class DryRun:
             placements = [repr(place(layer)) for layer in layers] if place else None
             return Inventory(rewritten.spec, is_read_back=True, placements=placements)
 
-    def trace(self, job: Job) -> Timeline:
+    def trace(self, job: Job, steps: int = 1) -> Timeline:
         config, world = _config_of(job), self._join(job)
         feed, held_out_feed = _feeds(config, job)
         never_saves = Checkpointer(CheckpointOptions(), Path(), RunDescription(job.model, {}, {}, None, lambda _: None))
@@ -80,10 +82,20 @@ class DryRun:
 
             held_out = (feed.next_batch() for feed in [held_out_feed])
             run = Run(
-                config, world, job.model, job.geometry, cast(Feed, feed), held_out, 1, never_saves, built, Progress()
+                config,
+                world,
+                job.model,
+                job.geometry,
+                cast(Feed, feed),
+                held_out,
+                steps,
+                never_saves,
+                built,
+                Progress(),
             )
             trainer = Trainer(run, callbacks=[_Marking(built, ledger)])
-            trainer.step()
+            for _ in range(steps):
+                trainer.step()
             if config.validation.enable:
                 trainer.validate()
             if config.checkpoint.enable:
@@ -97,7 +109,7 @@ class DryRun:
         self._tracing.workspaces = Workspaces(job.multiprocessors if config.job.deterministic else 0)
         twins = [t for t in wanted_twins(config.kernels.backend, world.device.type) if t not in job.failed_twins]
         with (
-            using_resources(PlannedResources(job, ledger)),
+            using_resources(self._resources(job, ledger)),
             using_twins(twins, world.device),
             self._tracing,
             rewrite(config, job.model, job.geometry, world) as rewritten,
