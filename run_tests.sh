@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
 # Run the tests, installing first if need be. Arguments go to pytest.
 #
-#   ./run_tests.sh          everything that needs no GPU, on all cores
-#   ./run_tests.sh --quick  the unit tests, and the integration tests that are marked `quick`
-#   ./run_tests.sh --gpu    the integration tests, on this machine's GPUs
+#   ./run_tests.sh              everything that runs on the CPU and the simulated device, on all cores
+#   ./run_tests.sh --quick      the unit tests, and the integration tests that are marked `quick`
+#   ./run_tests.sh --cuda-stub  tests/cuda, on torch's CUDA build with a driver that runs no kernels
+#   ./run_tests.sh --gpu        the integration tests, on this machine's GPUs
 set -euo pipefail
 
 repository=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")" && pwd)
 source "$repository/scripts/environment.sh"
-prepare_environment test pytest xdist hypothesis transformers peft datasets matplotlib triton
-
 cd "$repository"
-for argument in "$@"; do
-    if [[ $argument == --gpu ]]; then
-        exec "$python" -m pytest -m gpu "$@"  # one at a time: each test takes all the GPUs
-    fi
-done
+
+if [[ " $* " == *" --cuda-stub "* ]]; then
+    prepare_cuda_environment
+    exec "$python" -m tests.stubcuda "$python" -m pytest -n auto --maxprocesses 4 --dist worksteal "$@"
+fi
+prepare_environment test pytest xdist hypothesis transformers peft datasets matplotlib triton
+if [[ " $* " == *" --gpu "* ]]; then
+    exec "$python" -m pytest -m gpu "$@"  # one at a time: each test takes all the GPUs
+fi
 exec "$python" -m pytest -n auto --dist worksteal "$@"

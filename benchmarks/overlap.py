@@ -14,11 +14,13 @@ import statistics
 import time
 from contextlib import ExitStack
 from itertools import pairwise
+from unittest.mock import patch
 
 import torch
 from harness import trainer_for
 
 from torchtitan_ext.engine.fast.engine import FastEngine
+from torchtitan_ext.engine.fast.unit_state import UnitState
 
 MODES = ("during_backward", "after_backward")
 SIZES = {"model.dim": 768, "model.n_heads": 6, "model.n_kv_heads": 2, "model.ffn_dim": 2688, "model.vocab_size": 24000}
@@ -69,6 +71,15 @@ def step_seconds(engine: FastEngine, device_seconds: float) -> float:
     return statistics.median(later - earlier for earlier, later in pairwise(ends[1:]))
 
 
+def share_updated_early(engine: FastEngine) -> float:
+    """Of the parameters, in a step of this benchmark."""
+    with patch.object(UnitState, "update", autospec=True, side_effect=UnitState.update) as plain_update:
+        step(engine, 0)
+        engine.host.await_all()
+    late = sum(chunk.stop - chunk.start for _, chunk, _ in (call.args for call in plain_update.call_args_list))
+    return 1 - late / sum(state.numel for state in engine.states)
+
+
 def measure_once(engines: dict[str, FastEngine], update_over_device: float) -> dict[str, float]:
     row = {"update_over_device": update_over_device}
     for mode, engine in engines.items():
@@ -76,6 +87,7 @@ def measure_once(engines: dict[str, FastEngine], update_over_device: float) -> d
         device = row.setdefault("device_seconds", update / update_over_device)
         row[f"{mode}_seconds"] = step_seconds(engine, device)
         row[f"{mode}_over_best"] = row[f"{mode}_seconds"] / max(device, update)
+        row[f"{mode}_early_share"] = share_updated_early(engine)
     return row
 
 

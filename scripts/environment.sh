@@ -10,6 +10,18 @@ prepare_environment() {
     fi
 }
 
+# Sets $python to an interpreter for the stub driver's tests, whose torch is built for CUDA 13.
+prepare_cuda_environment() {
+    local peer=liger-kernel
+    for python in python python3 "$repository/.venv/bin/python"; do
+        if has_modules "$python" torchtitan_ext torch nvidia.cu13; then
+            has_modules "$python" pytest xdist transformers peft liger_kernel || install_package test "$peer"
+            return
+        fi
+    done
+    on_cpu=1 prepare_venv "$repository/.venv-cuda" test scripts/constraints-cuda.txt "$peer"
+}
+
 active_python() {
     local name
     for name in python python3; do
@@ -18,8 +30,9 @@ active_python() {
     return 1
 }
 
+# prepare_venv FOLDER EXTRA [CONSTRAINTS PACKAGE...]
 prepare_venv() {
-    local venv=$1 extra=$2 stamp=$1/installed.stamp wanted record
+    local venv=$1 extra=$2 constraints=${3:-scripts/constraints.txt} stamp=$1/installed.stamp wanted record
     python=$venv/bin/python
     # The tables from [tool.*] on do not bear on the install. An editable install holds its path, so that counts.
     wanted="$(sed '/^\[tool\./,$d' "$repository/pyproject.toml" | cksum) $repository"
@@ -31,10 +44,10 @@ prepare_venv() {
         [[ -e $record/INSTALLER ]] || rm -rf -- "$record"
     done
     if "$python" -m pip show torch &>/dev/null; then
-        install_package "$extra" # keep that torch: it may have been chosen to suit the driver
+        install_package "$extra" "${@:4}" # keep that torch: it may have been chosen to suit the driver
     else
         check_gpus
-        install_package "$extra" --constraint scripts/constraints.txt
+        install_package "$extra" --constraint "$constraints" "${@:4}"
     fi
     echo "$wanted" >"$stamp" # last, so that an interrupted install is taken up again
 }

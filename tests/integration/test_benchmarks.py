@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks import host_step
+from benchmarks.replay_clock import Command, end_times
 from tests import simdevice
 from tests.support import REPOSITORY
 from torchtitan_ext.engine.fast.unit_state import CHUNK_NUMEL
@@ -90,10 +91,33 @@ def test_the_steps_bytes_and_launches_are_within_their_budgets():
 
 def test_overlap():
     rows = run("overlap.py", "--tiny", "--rounds", "1")["rows"]
-    assert [row["during_backward_update_seconds"] / row["device_seconds"] for row in rows] == pytest.approx(
-        [0.5, 0.75, 1, 1.5, 2]
-    )
+    for row in rows:
+        assert row["during_backward_early_share"] == pytest.approx(2 / 3, abs=0.03)
+        assert row["after_backward_early_share"] == 0
     assert all(row[f"{mode}_backward_seconds"] >= row["device_seconds"] for row in rows for mode in ("during", "after"))
+
+
+def test_the_replays_clock_serves_by_priority_and_then_in_order_of_arrival():
+    running, first, second = (Command(server="bus", size=size) for size in (4, 2, 1))
+    late = Command([Command(size=3)], "bus", size=8, priority=-1)
+    two_of_three = Command(among=[first, second, late], enough=2)
+    commands = [running, first, second, *late.after, late, two_of_three]
+
+    def ends(*without_queue):
+        found = end_times(commands, lambda command: command.size, without_queue)
+        return [found[command] for command in (running, late, first, second, two_of_three)]
+
+    assert ends() == [4, 12, 14, 15, 14]
+    assert ends("bus") == [4, 11, 2, 1, 2]
+
+
+def test_in_the_replay_no_copy_waits_long_and_the_plan_has_the_steps_time():
+    """These are the clock of a model, and the same on every machine. Four blocks stand for all."""
+    configs = ["llama3_8b_1x24gb", "llama3_70b_lora_2x24gb", "llama3_405b_qlora_1x24gb"]
+    result = run("replay.py", "--layers", "4", "--only", "bus", *configs)
+    assert (len(result["bus"]), len(result["plan"])) == (8, 3)
+    assert all(1 <= row["seconds"] / row["other_seconds"] + 1e-9 <= 1.03 for row in result["bus"]), result
+    assert all(row["seconds"] == pytest.approx(row["other_seconds"], rel=0.1) for row in result["plan"]), result
 
 
 def test_loading():

@@ -12,6 +12,7 @@ environment=${0%/bin/*}
 case "$*" in
 --version) echo "Python 3.9.2" ;;
 *version_info*) [[ -z $TOO_OLD ]] ;;
+*find_spec*nvidia*) [[ -e $environment/has-cuda ]] ;;
 *find_spec*pytest*) [[ -e $environment/has-test-extra ]] ;;
 *find_spec*) [[ -e $environment/has-package ]] ;;
 "-m venv "*) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
@@ -104,3 +105,14 @@ def test_run_tests_adds_the_extra_once_and_passes_its_arguments_on(run):
         ".venv in my clone: <pytest><-n><auto><--dist><worksteal><-k><a or b>",
     ]
     assert run("run_tests.sh", "--gpu") == [".venv in my clone: <pytest><-m><gpu><--gpu>"]
+
+
+def test_the_stubs_tests_get_an_environment_of_their_own_unless_torch_is_built_for_cuda(run, tmp_path):
+    run("run_train.sh")
+    install, call = run("run_tests.sh", "--cuda-stub", OLD_DRIVER="1")
+    assert install == "install --constraint scripts/constraints-cuda.txt liger-kernel --editable .[test]"
+    assert call.startswith(".venv-cuda in my clone: <tests.stubcuda>") and call.endswith("<--cuda-stub>")
+    assert run("run_tests.sh", "--cuda-stub") == [call]
+    (tmp_path / "my clone/.venv/has-cuda").touch()
+    install, call = run("run_tests.sh", "--cuda-stub")
+    assert install == "install liger-kernel --editable .[test]" and call.startswith(".venv in my clone")

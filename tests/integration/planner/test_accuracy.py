@@ -111,7 +111,7 @@ def assert_close(predicted, measured, device, name):
     print(f"{name}: predicted {predicted:,} B, measured {measured:,} B on {device}: {predicted / measured - 1:+.4%}")
     if device == "sim":
         assert predicted == pytest.approx(measured, rel=1e-4)
-    else:  # CUDA fuses RMSNorm, which the plan does not count on; cuBLAS has workspaces, which it does not see
+    else:  # tests/cuda is exact on a named card. This one is not named, so cuBLAS's workspaces are not planned
         assert measured <= 1.05 * predicted + 80 * 2**20 and predicted <= 1.3 * measured
 
 
@@ -131,8 +131,8 @@ def test_the_device_peak_is_predicted(name, tracer, accelerator, files):
     assert work.floor.device <= plan.device.peak_bytes, "the check before a run relies on this bound"
 
 
-def test_a_compiled_run_needs_no_more_than_its_eager_plan(tracer, accelerator):
+def test_a_compiled_run_needs_no_more_than_its_plan(tracer, accelerator):
     values = BASE | COMPILE | {"model.n_layers": 2, "training.local_batch_size": 16}
     plan, device = make_plan(tracer, workload(values), machine()), accelerator()
-    assert any("eager" in note for note in plan.notes)
+    assert any("no operators fused" in note for note in plan.notes)
     assert measured_device_peaks(values, 1, device)[0] <= 1.1 * plan.device.peak_bytes + (device == "cuda") * 80 * 2**20

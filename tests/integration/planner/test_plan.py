@@ -228,6 +228,21 @@ def test_each_resource_can_be_the_bound():
     assert _step_time({"offload.disk_path": "folder"}).bound_by == "disk"
 
 
+def test_a_small_model_waits_for_the_host_to_launch_its_kernels():
+    small = {"model.flavor": "debugmodel", "training.enable_cpu_offload": False, "training.local_batch_size": 1}
+    one, eight = (_step_time(small | {"training.gradient_accumulation_steps": count}) for count in (1, 8))
+    assert (one.bottleneck, one.bound_by) == ("launches", "host") and "launches the kernels" in str(one)
+    assert eight.seconds == pytest.approx(8 * one.seconds, rel=0.05)
+
+
+def test_float8_is_faster_only_if_it_is_compiled():
+    float8 = {"model.converters": ["quantize.linear.float8"]}
+    eager, plain, compiled = (
+        _step_time(values).parts["compute"] for values in (float8, {}, float8 | {"compile.enable": True})
+    )
+    assert eager > plain > 1.1 * compiled
+
+
 def test_the_update_hides_behind_backward_where_there_are_the_cores():
     early, serial = _step_time({}), _step_time({"offload.update": "after_backward"})
     assert early.seconds < 1.2 * max(early.parts.values()) and serial.seconds > 1.4 * early.seconds
