@@ -3,7 +3,8 @@
     python benchmarks/step_traffic.py [--backend reference] [--layers N] [--json]
 
 It traces the trainer's own step on one rank, as `plan` does, so it needs no GPU. Every block is recomputed, and
-adapters have rank 16. Each operator counts as one launch that reads its inputs and writes its results once.
+adapters have rank 16. Each operator counts as one launch that reads its inputs and writes its results once. Copies over
+the bus are counted apart.
 """
 
 import argparse
@@ -61,10 +62,11 @@ class Counting(Tracing):
 
     def count_launch(self, func: Any, args: Any, results: Any) -> None:
         name = func.overloadpacket.__name__
-        self.totals["launches"] += 1
         if crossing := self.bus_bytes(name, args, results):
-            self.totals["bus_bytes"] += crossing
-        elif name not in MATMULS and "attention" not in name:
+            self.totals.update(bus_bytes=crossing, bus_copies=1)
+            return
+        self.totals["launches"] += 1
+        if name not in MATMULS and "attention" not in name:
             self.totals["adam_bytes" if "adam" in name else "between_bytes"] += self.moved_bytes(func, args, results)
 
     @staticmethod
@@ -87,7 +89,9 @@ def count_step(dry_run: DryRun, values: dict[str, Any], micro_batches: int, laye
     model = replace(model, n_layers=layers or model.n_layers)
     Counting.totals.clear()
     dry_run.trace(Job(json.dumps(values), model, Geometry.of(config, model, 1), 0, on_gpu=True, has_float8=False))
-    return {name: Counting.totals[name] for name in ("between_bytes", "launches", "adam_bytes", "bus_bytes")}
+    return {
+        name: Counting.totals[name] for name in ("between_bytes", "launches", "adam_bytes", "bus_bytes", "bus_copies")
+    }
 
 
 def main() -> None:
@@ -118,12 +122,13 @@ def main() -> None:
     if args.json:
         print(json.dumps({"rows": rows}))
         return
-    print("| Job (sequences x tokens x micro-batches) | Offload | GB between matmuls (budget) | Launches (budget) | GB in Adam |")  # noqa: E501 # fmt: skip
-    print("|---|---|--:|--:|--:|")
+    print("| Job (sequences x tokens x micro-batches) | Offload | GB between matmuls (budget) | Launches (budget) | Bus copies | GB in Adam |")  # noqa: E501 # fmt: skip
+    print("|---|---|--:|--:|--:|--:|")
     for row in rows:
         between = f"{row['between_bytes'] / 1e9:,.0f} ({row['budget_bytes'] / 1e9:.0f})"
         launches = f"{row['launches']:,} ({row['budget_launches']:,})"
-        cells = row["job"], "yes" if row["offload"] else "no", between, launches, f"{row['adam_bytes'] / 1e9:.0f}"
+        cells = row["job"], "yes" if row["offload"] else "no", between, launches
+        cells += f"{row['bus_copies']:,}", f"{row['adam_bytes'] / 1e9:.0f}"
         print(f"| {' | '.join(cells)} |")
 
 

@@ -85,7 +85,8 @@ class Float8(Extension):
         if not (self.emulate or job.config.strategy.compiles):
             job.notice(
                 "model.converters",
-                "float8 is slower than bf16 unless its casts are fused with their neighbours. Add --compile.enable",
+                "float8 is slower than bf16 unless its casts are fused with their neighbours. "
+                f"Add {job.config.flags_for(compiles=True)}",
             )
         _import_torchao_quietly()
         gathers = self.all_gather and job.layout.shard > 1

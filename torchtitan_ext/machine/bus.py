@@ -42,7 +42,8 @@ class DeviceMirror:
     """
 
     def __init__(self, on_host: Sequence[Tensor], device: torch.device) -> None:
-        runs, offsets, self._size_bytes = _runs_of(on_host), {}, 0
+        runs, self._size_bytes = _runs_of(on_host), 0
+        offsets: dict[int, int] = {}
         for run in runs:
             offsets |= {index: self._size_bytes + _start(on_host[index]) - run.start for index in run.members}
             self._size_bytes += aligned(run.stop - run.start)

@@ -187,7 +187,7 @@ def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return a.mm(b) if total is None else total.addmm_(a, b)
 
 
-def _weight_gradient(output_grad: Tensor, x: Tensor, gradient_sum: GradientSum | None) -> Tensor | None:
+def _weight_gradient(output_grad: Tensor, x: Any, gradient_sum: GradientSum | None) -> Tensor | None:
     if gradient_sum is None:
         return output_grad.t().mm(x)
     gradient_sum.add_product(output_grad, x)

@@ -57,9 +57,8 @@ def _describe(layer: Any, dtype: torch.dtype, takes_sums: bool) -> Layer:
         weight = layer.dequantized
     else:
         weight, scales = parameters["weight_codes"].view(torch.uint8), parameters["weight_scales"]
-        level_pairs = layer._buffers["level_pairs"]
-        if torch.compiler.is_compiling():  # the layers share it, and a compiled function cannot take one tensor twice
-            level_pairs = level_pairs.detach()
+        shared: Any = layer._buffers["level_pairs"]  # by all layers, and a compiled function cannot take it twice
+        level_pairs = shared.detach() if torch.compiler.is_compiling() else shared
     bias = None if parameters["bias"] is None else _cast(parameters["bias"], dtype)
     if isinstance(layer, LowRank):
         lora_b, lora_b_sum = _with_sum(parameters["lora_b"], takes_sums)

@@ -109,7 +109,9 @@ def files(tmp_path):
 
 def assert_close(predicted, measured, device, name):
     print(f"{name}: predicted {predicted:,} B, measured {measured:,} B on {device}: {predicted / measured - 1:+.4%}")
-    if device == "sim":
+    if device == "sim" and name == "packed examples":  # the plan has the most that attention's workspace may take
+        assert measured <= predicted <= 1.01 * measured
+    elif device == "sim":
         assert predicted == pytest.approx(measured, rel=1e-4)
     else:  # tests/cuda is exact on a named card. This one is not named, so cuBLAS's workspaces are not planned
         assert measured <= 1.05 * predicted + 80 * 2**20 and predicted <= 1.3 * measured

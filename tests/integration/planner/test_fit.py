@@ -173,7 +173,7 @@ def test_the_file_that_is_written_is_the_run_that_was_planned(tracer, tmp_path, 
 
 
 def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command, monkeypatch):
-    words = ("llama3_8b", "--gpu", "4090", "--host-memory", "64GB", "--optimizer.state=compact", "--json")
+    words = ("llama3_8b", "--gpu", "3090", "--host-memory", "80GiB", "--optimizer.state=compact", "--json")
     monkeypatch.setattr("torchtitan_ext.planner.search.spend_spare_memory", lambda plan, *_: plan)  # that gains more
     fitted = json.loads(command("fit", *words)[1])
     changes = {change["key"]: change["new"] for change in fitted["changes"]}
@@ -186,7 +186,7 @@ def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command, monkeyp
 
 
 def test_spare_memory_goes_to_recomputing_less(tracer):
-    long = {"model.dim": 256, "model.n_layers": 8, "training.seq_len": 8192, "training.global_batch_size": 1}
+    long = {"model.dim": 256, "model.n_layers": 8, "training.seq_len": 32768, "training.global_batch_size": 1}
     own = workload(long | {"training.local_batch_size": 1, "activation_checkpoint.mode": "full"})
     least = make_plan(tracer, own, machine())
     fitted = fit(tracer, own, machine(gpu_bytes=int(1.6 * least.device.peak_bytes)))

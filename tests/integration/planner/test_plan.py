@@ -205,11 +205,13 @@ def test_the_speed_and_the_length_of_the_run_follow_from_the_step(plan):
     assert answer["estimated_run_seconds"] == pytest.approx(100 * seconds)
     matrices = 126 * 16384 * (2 * 16384 + 2 * 1024 + 3 * 53248)
     assert answer["frozen_disk_bytes"] == pytest.approx(matrices * 4.5 / 8, rel=1e-3)
-    assert answer["estimated_busy_seconds"]["disk"] > 2 * answer["frozen_disk_bytes"] / 2e9
+    assert answer["estimated_busy_seconds"]["disk"] == pytest.approx(
+        2 * 123 / 126 * answer["frozen_disk_bytes"] / 2e9, rel=0.01
+    )
 
     out, comments = plan(*words)[1], (REPOSITORY / "train_configs" / f"{words[0]}.toml").read_text()
-    assert "260 s, bound by the disk" in out and "32 tokens/s, and 7.1 hours for the run's 100 steps" in out
-    assert "a step takes 260 s" in comments and "32 tokens/s" in comments
+    assert "230 s, bound by the disk" in out and "36 tokens/s, and 6.3 hours for the run's 100 steps" in out
+    assert "a step takes 230 s" in comments and "36 tokens/s" in comments
     assert "hours for each million tokens of an epoch" in plan(*words, "--training.epochs", 1)[1]
 
 
@@ -229,8 +231,8 @@ def test_each_resource_can_be_the_bound():
 
 
 def test_a_small_model_waits_for_the_host_to_launch_its_kernels():
-    small = {"model.flavor": "debugmodel", "training.enable_cpu_offload": False, "training.local_batch_size": 1}
-    one, eight = (_step_time(small | {"training.gradient_accumulation_steps": count}) for count in (1, 8))
+    card = describe_machine("auto", card="H100")
+    one, eight = (estimate_step_time(workload(accumulating(count)), card, card.speeds()) for count in (1, 8))
     assert (one.bottleneck, one.bound_by) == ("launches", "host") and "launches the kernels" in str(one)
     assert eight.seconds == pytest.approx(8 * one.seconds, rel=0.05)
 

@@ -1,5 +1,6 @@
 """What CUDA's kernels allocate while they run, and free again. Their meta kernels show none of it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class Workspaces:
     def __init__(self, multiprocessors: int = 0) -> None:
         """The card's `multiprocessors` matter only in deterministic mode."""
         self._multiprocessors = multiprocessors
-        self._formulas = {
+        self._formulas: dict[Any, Callable[..., int]] = {
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default: self._attention,
             torch.ops.torchtitan_ext.varlen_attention_backward.default: self._packed_attention,
             torch.ops.aten.embedding_dense_backward.default: _embedding,
