@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +17,9 @@ from torchtitan_ext.config.load import load_config
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import check_dataset_names
 from torchtitan_ext.extensions import BUILT_IN
-from torchtitan_ext.launch.environment import allocator_defaults
+from torchtitan_ext.launch.caller import borrowed_process
 from torchtitan_ext.launch.logs import logging_ranks, start_logging
+from torchtitan_ext.launch.stopping import StopSignals
 from torchtitan_ext.machine.sizes import parse_size
 from torchtitan_ext.planner import preflight
 from torchtitan_ext.planner.known_models import model_to_plan
@@ -43,7 +47,10 @@ class TrainResult:
 
 
 def train(config: ConfigSource, overrides: Overrides = (), callbacks: Sequence[Callback] = ()) -> TrainResult:
-    """Run a job on one device, or as one of torchrun's ranks. It resumes from its dump folder, as the command does."""
+    """Run a job on one device, or as one of torchrun's ranks. It resumes from its dump folder, as the command does.
+
+    On Ctrl-C or SIGTERM it finishes the step and saves. Then the signal has its usual effect.
+    """
     if strangers := [each for each in callbacks if not isinstance(each, Callback)]:
         raise UserError(f"callbacks has {strangers[0]!r}. Each must be an instance of a torchtitan_ext.Callback class.")
     ranks, local_ranks = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
@@ -51,17 +58,17 @@ def train(config: ConfigSource, overrides: Overrides = (), callbacks: Sequence[C
         is_shown = int(os.environ.get("RANK", 0)) in logging_ranks(ranks)
         start_logging(level=logging.INFO if is_shown else logging.ERROR)
     job = _fitted(_load(config, overrides), ranks, local_ranks)
-    os.environ.update(allocator_defaults(os.environ))
+    history, stop = _History(), _StopOnSignal()
+    with borrowed_process(), stop.handlers:
+        from torchtitan_ext.distributed.world import join_process_group
+        from torchtitan_ext.launch import training
+        from torchtitan_ext.machine.device import select_device
 
-    from torchtitan_ext.distributed.world import join_process_group
-    from torchtitan_ext.launch import training
-    from torchtitan_ext.machine.device import select_device
-
-    if ranks > 1:  # for good: torchrun's ranks cannot meet again, as a second call would need
-        device = select_device(job.job.device, int(os.environ.get("LOCAL_RANK", 0)))
-        join_process_group(device, job.comm.init_timeout_seconds)
-    history = _History()
-    checkpoint = training.train(job, callbacks=[history, *callbacks])
+        if ranks > 1:  # they stay joined: torchrun's ranks cannot meet again, as a second call would need
+            device = select_device(job.job.device, int(os.environ.get("LOCAL_RANK", 0)))
+            join_process_group(device, job.comm.init_timeout_seconds)
+        checkpoint = training.train(job, lambda: stop.signals.requested, [stop, history, *callbacks])
+    stop.pass_on(ranks)
     return TrainResult(history.steps, checkpoint)
 
 
@@ -111,6 +118,31 @@ def _fitted(config: Config, ranks: int, local_ranks: int) -> Config:
         config = load_config(config, choose(config, 1), BUILT_IN)
     preflight.check(config, ranks, local_ranks)
     return config
+
+
+class _StopOnSignal(Callback):
+    """Holds signals back from the first step, before which there is nothing to lose, until `handlers` is closed."""
+
+    def __init__(self) -> None:
+        self.signals = StopSignals(abort=lambda: signal.default_int_handler(signal.SIGINT, None))
+        self.handlers = ExitStack()
+
+    def around_loop(self) -> AbstractContextManager[object]:
+        self.handlers.enter_context(self.signals.listening())  # the last save comes after the loop
+        return nullcontext()
+
+    def pass_on(self, ranks: int) -> None:
+        """Give the caller the signal, on every rank. A sweep would otherwise go on to its next trial."""
+        import torch
+        import torch.distributed as dist
+
+        number = torch.tensor(self.signals.first_signal, device="cpu")
+        if ranks > 1:
+            dist.all_reduce(number, dist.ReduceOp.MAX)
+        if number:
+            with suppress(OSError):
+                sys.stdout.flush()
+            signal.raise_signal(int(number))
 
 
 class _History(Callback):

@@ -1,8 +1,10 @@
 """Signals that ask a run to stop."""
 
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 # Schedulers warn of a time limit with the last three.
@@ -16,6 +18,7 @@ class StopSignals:
 
     def __init__(self, abort: Callable[[], object]) -> None:
         self.requested = False
+        self.first_signal = 0  # its number, once one has come
         self._abort = abort
         self._interrupted_at: float | None = None
 
@@ -26,13 +29,23 @@ class StopSignals:
         # The launcher starts a rank with these blocked, so that an early one waits for the handler.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """For a while, in a program that is not ours. It keeps what it ignores, and its uses of the rarer signals."""
+        with ExitStack() as stack:
+            for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+                before = signal.getsignal(number)
+                if before == signal.SIG_DFL or (callable(before) and number in (signal.SIGINT, signal.SIGTERM)):
+                    stack.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
     def ignore(self) -> None:
         """For when the work is done. Python drops its handlers as it exits, so a late signal would kill it."""
         for number in SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.requested = True
+        self.requested, self.first_signal = True, self.first_signal or number
         if number != signal.SIGINT:
             return
         if self._interrupted_at is None:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -72,10 +72,25 @@ def bind_to_numa_node(pci_bus_id: str, local_pci_bus_ids: Sequence[str] = (), ro
     """
     cores = numa_cores(pci_bus_id, local_pci_bus_ids, _affinity(), root)
     if cores:
-        for thread in psutil.Process().threads():
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, cores)
+        _bind_all_threads(cores)
     return cores
+
+
+@contextmanager
+def keeping_affinity() -> Iterator[None]:
+    """Undo a `bind_to_numa_node` that is made in here."""
+    cores = _affinity()
+    try:
+        yield
+    finally:
+        if _affinity() != cores:
+            _bind_all_threads(cores)
+
+
+def _bind_all_threads(cores: set[int]) -> None:
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
 
 
 def numa_cores(

@@ -1,8 +1,13 @@
 """`train`, `plan` and `export` from Python, and callbacks."""
 
+import gc
 import json
+import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -79,13 +84,14 @@ def test_validations_reach_callbacks_and_the_result(tmp_path):
 
 def test_errors_are_exceptions_and_the_process_can_train_again(tmp_path):
     program = f"""
-import pytest, torchtitan_ext
+import pytest, torch, torchtitan_ext
 class Broken(torchtitan_ext.Callback):
     def after_step(self, trainer, metrics):
         1 / (2 - metrics["step"])
 job = {JOB | {"job.dump_folder": str(tmp_path)}!r}
 with pytest.raises(ZeroDivisionError, match="Step 2 is saved"):
     torchtitan_ext.train(job, callbacks=[Broken()])
+assert not torch.distributed.is_initialized()
 assert [each["step"] for each in torchtitan_ext.train(job).metrics] == [3, 4, 5]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -97,6 +103,60 @@ assert [each["step"] for each in torchtitan_ext.train(job).metrics] == [3, 4, 5]
     ]:
         with pytest.raises(UserError, match=message):
             torchtitan_ext.train(*arguments)
+
+
+class Signalling(Callback):
+    """In the middle of the second step that it sees, the last rank alone gets the signal."""
+
+    def __init__(self, number):
+        self.number, self.steps = number, 0
+
+    def around_phase(self, phase):
+        self.steps += phase == "forward and backward"
+        if phase == "forward and backward" and self.steps == 2 and dist.get_rank() == dist.get_world_size() - 1:
+            os.kill(os.getpid(), self.number)
+        return nullcontext()
+
+
+def _interrupt_twice(folder):
+    def saved():
+        return sorted(each.name for each in folder.glob("checkpoint/step-*"))
+
+    job, seen_by_own_handler = JOB | {"job.dump_folder": folder}, []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: seen_by_own_handler.append(saved()))
+    with pytest.raises(KeyboardInterrupt):
+        torchtitan_ext.train(job, callbacks=[Signalling(signal.SIGINT)])
+    assert saved() == ["step-2"] and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    torchtitan_ext.train(job, callbacks=[Signalling(signal.SIGTERM)])
+    assert seen_by_own_handler == [["step-2", "step-4"]]
+    with ThreadPoolExecutor() as pool:  # where Python allows no handlers
+        pool.submit(torchtitan_ext.train, job).result()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_saves_the_step_and_then_reaches_the_caller(tmp_path, ranks):
+    on_ranks(ranks, _interrupt_twice, tmp_path)
+    assert relative_error(logged(tmp_path, "loss"), reference(JOB).losses) < 1e-5
+
+
+def _settings_around_a_run(folder):
+    def settings():
+        module = torch.get_device_module(torch.accelerator.current_accelerator())
+        generators = [state.tolist() for state in (torch.get_rng_state(), module.get_rng_state())]
+        torchs = torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
+        return generators, torchs, gc.isenabled(), dict(os.environ), [signal.getsignal(n) for n in range(1, 32)]
+
+    torch.manual_seed(7)
+    torch.set_num_threads(3)
+    gc.disable()
+    before = settings()
+    torchtitan_ext.train(JOB, {"job.dump_folder": folder, "training.steps": 1, "debug.deterministic": True})
+    assert settings() == before
+
+
+def test_the_callers_process_is_as_it_was(tmp_path, accelerator):
+    on_ranks(1, _settings_around_a_run, tmp_path, device=accelerator())
 
 
 def test_plan_gives_what_the_command_prints(capsys):
