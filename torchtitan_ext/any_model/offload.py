@@ -1,6 +1,7 @@
 """`offload_model`: check everything, and only then take the model apart."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -16,9 +17,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy
 
 from torchtitan_ext.any_model.blocks import choose_blocks
 from torchtitan_ext.any_model.mistakes import is_offloaded
+from torchtitan_ext.any_model.model_state import ModelState
 from torchtitan_ext.any_model.optimizer import OffloadedAdamW, adam_options, members_of
+from torchtitan_ext.any_model.parameters import no_accumulation_hooks
+from torchtitan_ext.any_model.reducer import EditableReducer
 from torchtitan_ext.any_model.weights import move_in, originals_of, serve_state_dict, share_buffers
-from torchtitan_ext.any_model.wiring import wire_forward, wire_methods
+from torchtitan_ext.any_model.wiring import wire_blocks, wire_forward, wire_methods
+from torchtitan_ext.distributed.internals import has_accumulation_hooks
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.world import World, join_process_group
 from torchtitan_ext.engine.fast.engine import FastEngine, FastSettings
@@ -74,7 +79,8 @@ def offload_model(
     _check_settings(dtype, state, max_norm, resident_blocks)
     _check_model(model)
     _check_groups(model, own_groups, defaults)
-    own_class, blocks = type(model), choose_blocks(model, blocks)
+    blocks = choose_blocks(model, blocks)
+    own_class, block_classes = type(model), {block: type(block) for block in blocks}
     folder = None if disk_path is None else Path(disk_path).expanduser()
     world = _join_ranks(device)
     if folder is not None:
@@ -85,6 +91,8 @@ def offload_model(
         stored = torch.bfloat16 if state == "compact" else torch.float32 if is_resident else dtype
         return Placement(OffloadPolicy() if is_resident else CPUOffloadPolicy(pin_memory=False), stored)
 
+    if any(parameter.grad is not None for parameter in model.parameters()):
+        warnings.warn("offload_model drops the gradients that the model has. Call zero_grad() before it.", stacklevel=2)
     originals = originals_of(model)
     layer_of = {id(parameter): layer for layer, block in enumerate(blocks) for parameter in block.parameters()}
     for original in originals.values():
@@ -94,6 +102,7 @@ def offload_model(
     units = [shard_unit(block, model, n, placement(n), dtype, True, world) for n, block in enumerate(blocks)]
     root = shard_unit(model, model, None, placement(None), dtype, False, world)
 
+    memory, filled = HostMemory(world.device, pin_memory), [unit for unit in (root, *units) if unit.parameters]
     settings = FastSettings(
         resident=frozenset(range(resident_blocks)),
         compact=state == "compact",
@@ -103,17 +112,20 @@ def offload_model(
         disk_setting="disk_path",
         threads=threads_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))),
         ranks_may_differ=True,
+        make_reducer=partial(EditableReducer, memory),
     )
-    memory, filled = HostMemory(world.device, pin_memory), [unit for unit in (root, *units) if unit.parameters]
     engine = FastEngine(filled, options, world, settings, memory, fill=partial(move_in, originals, world))
     weakref.finalize(engine, memory.close)
     weakref.finalize(engine, engine.host.threads.close)
 
-    optimizer = OffloadedAdamW(model, originals, engine, world, defaults, max_norm, average_over_ranks)
+    root.group.make_root()
+    model_state = ModelState(model, originals, engine, world, average_over_ranks)
+    optimizer = OffloadedAdamW(model, originals, engine, world, defaults, max_norm, average_over_ranks, model_state)
     for group in own_groups:
         optimizer.add_param_group(group)
     wire_methods(model, own_class, engine, world.device, optimizer.zero_grad)
-    wire_forward(root, units, dtype)
+    wire_blocks(block_classes)
+    wire_forward(root, units, dtype, model_state.before_forward)
     for sharded in chain.from_iterable(unit.parameters for unit in filled):
         serve_state_dict(sharded, originals[sharded.shard.name], engine, world.layout.ranks)
     return optimizer
@@ -144,6 +156,8 @@ def _check_model(model: nn.Module) -> None:
                 f"{name} is a {type(parameter).__name__} of {parameter.dtype}, and offload_model takes only plain "
                 "floating-point weights. Load the model unquantised. For QLoRA, use torchtitan-ext's own trainer."
             )
+        if has_accumulation_hooks(parameter):
+            raise no_accumulation_hooks(name)
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if tensor.is_meta and rank == 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,12 @@ from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.engine.fast.unit_state import UnitState
+from torchtitan_ext.machine.device import synchronize
+from torchtitan_ext.machine.forks import lend_to_children
 from torchtitan_ext.machine.host import return_freed_memory
 from torchtitan_ext.parallel.fsdp import ShardedParameter
+
+STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass
@@ -79,9 +83,10 @@ def share_buffers(model: nn.Module, world: World, dtype: torch.dtype) -> None:
                     moved[buffer].copy_(buffer)
                 if world.layout.ranks > 1 and buffer.numel():
                     dist.broadcast(moved[buffer].view(-1).view(torch.uint8), 0)
-            # Buffers keep their dtype, as RoPE's must. A batch norm's statistics must have its weights'.
-            is_statistic = leaf in ("running_mean", "running_var")
-            setattr(module, leaf, moved[buffer].to(dtype) if is_statistic else moved[buffer])
+            # Buffers keep their dtype. But a norm's kernel takes no statistics that are narrower than its weights.
+            is_statistic = leaf in STATISTICS and buffer.is_floating_point()
+            wide_enough = torch.promote_types(buffer.dtype, dtype) if is_statistic else buffer.dtype
+            setattr(module, leaf, moved[buffer].to(wide_enough))
 
 
 def whole_weight(engine: FastEngine, shard: Shard, dtype: torch.dtype, world: World) -> Tensor:
@@ -115,7 +120,9 @@ def for_state_dict(part: Tensor, parameter: ShardedParameter, original: Original
     """This rank's `part`, not copied: a plain tensor on one rank, and a DTensor on several."""
     # With a storage of its own. `torch.save` would write the whole unit's, and fails on a DTensor at an offset.
     start = int(part.storage_offset()) * part.itemsize
-    alone = part.new_empty(0).set_(part.untyped_storage()[start : start + part.nbytes], 0, part.shape, part.stride())
+    storage = part.untyped_storage()[start : start + part.nbytes]
+    lend_to_children(storage)
+    alone = part.new_empty(0).set_(storage, 0, part.shape, part.stride())
     return alone.view(original.shape) if ranks == 1 else parameter.fsdp.laid_out_alike(alone)
 
 
@@ -123,27 +130,39 @@ def own_part(given: Tensor, shard: Shard) -> Tensor | None:
     """This rank's rows of a whole tensor or of a DTensor. None if it has another shape."""
     if (tuple(given.shape) or (1,)) != shard.full_shape:
         return None
+    given = given.detach()
     part = given.to_local() if isinstance(given, DTensor) else given.reshape(shard.full_shape)[shard.box.slices]
     return part if part.shape == shard.box.sizes else None
 
 
+def refined(given: Tensor, master: Tensor, shard: Tensor) -> Tensor:
+    """Where bf16 values say nothing new, the master keeps its low bits: the optimizer may have been loaded first."""
+    given = given.detach().to(master.device)
+    if given.dtype != torch.bfloat16:
+        return given
+    is_known = (given == shard.to(given.device, given.dtype).view_as(given)) & master.isfinite()
+    return torch.where(is_known, master, given)
+
+
 def serve_state_dict(parameter: ShardedParameter, original: Original, engine: FastEngine, ranks: int) -> None:
     """Have the model's `state_dict` wait for the update, and its `load_state_dict` reach the master weights."""
-    shard, sharded = parameter.shard, parameter.fsdp.sharded
+    shard, sharded = parameter.shard, cast(DTensor, parameter.fsdp.sharded)
+    device = torch.device(sharded.device_mesh.device_type)
 
+    @torch.no_grad()
     def give(leaf: str, _: nn.Module, state_dict: dict[str, Any], prefix: str, *__: object) -> None:
         engine.host.await_all()
-        if (held := state_dict.get(prefix + leaf)) is not sharded and isinstance(held, DTensor):
-            state_dict[prefix + leaf] = for_state_dict(held.to_local(), parameter, original, ranks)
+        synchronize(device)  # the loop may edit what it gets, while an upload is still reading that
+        if state_dict.get(prefix + leaf, sharded) is not sharded:
+            state_dict[prefix + leaf] = for_state_dict(sharded.to_local(), parameter, original, ranks)
 
     @torch.no_grad()
     def take(leaf: str, _: nn.Module, state_dict: dict[str, Any], prefix: str, *__: object) -> None:
         if prefix + leaf not in state_dict or (given := own_part(state_dict[prefix + leaf], shard)) is None:
             return  # torch reports it
-        # Where bf16 values say nothing new, the master keeps its low bits: the optimizer may have been loaded first.
-        master, given = engine.read(shard, "weight", shard.box), given.cpu()
-        is_known = (given == sharded.to_local().cpu()) & master.isfinite() & (given.dtype == torch.bfloat16)  # type: ignore[attr-defined]
-        engine.write(shard, "weight", shard.box, torch.where(is_known, master, given))
+        master = refined(given, engine.read(shard, "weight", shard.box), sharded.to_local())
+        synchronize(device)  # an upload may still be reading the shard
+        engine.write(shard, "weight", shard.box, master)
         state_dict[prefix + leaf] = sharded
 
     for module, leaf in original.owners:

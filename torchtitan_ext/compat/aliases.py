@@ -50,6 +50,8 @@ MODULES: dict[str, str | None] = {
 
 # A name that is not in its old module's successor.
 NAMES = {
+    "any_model.mistakes:AbsentGradient": "any_model.absent_gradient:AbsentGradient",
+    "any_model.mistakes:aten": "any_model.absent_gradient:aten",
     "checkpoint.keys:current_key": "models.torchtitan:current_key",
     "config.sections.model:FLAVOR_NAMES": "compat.llama:FLAVOR_NAMES",
     "distributed.layout:stage_layers": "parallel.stages:stage_layers",

@@ -40,6 +40,47 @@ def overlap_tensor_parallel_collectives(group: dist.ProcessGroup) -> None:
     torch._inductor.config._micro_pipeline_tp = True
 
 
+def is_in_backward() -> bool:
+    """Whether autograd is running this code, as when a block is recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_transforming() -> bool:
+    """Whether this code runs under `torch.func`, or is being traced for TorchScript."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def shift_version(tensor: Tensor, amount: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (tensor._version + amount,))
+
+
+def hooks_of(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def point_at(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor, or this rank's part of a DTensor, other memory."""
+    (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data = values
+
+
+def without_subclass_functions() -> AbstractContextManager[object]:
+    """In here, no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 class FSDPParameter:
     """One parameter as FSDP2 manages it."""
 
@@ -127,6 +168,7 @@ class FSDPGroup:
         self._after_first_gather: list[Callable[[], None]] = []
         self._after_backward: list[Callable[[], None]] = []
         self._awaited: list[torch.Event] = []
+        self._keeps_memory = False
         if (group := self._group) is not None:  # the work itself, which a rank with no peers does otherwise
             self._all_gather = group._all_gather_comm = _GatherInComputeMemory()
             self._start_gather, group.unshard = group.unshard, self._unshard
@@ -179,15 +221,56 @@ class FSDPGroup:
             self._group.wait_for_unshard()
             self._group._to_sharded()
 
+    def keep_memory(self) -> None:
+        """From now on a release frees nothing, and each gather fills the same memory."""
+        self._keeps_memory = True
+        for parameter in self._group.fsdp_params:
+            parameter.free_unsharded_param = lambda: None
+
+    def before_release(self, hook: Callable[[], None]) -> None:
+        """Call `hook` before the gathered weights are freed. It may also be called when there are none."""
+        self._precede("_to_sharded", hook)
+
+    def before_backward(self, hook: Callable[[], None]) -> None:
+        """Call `hook` when a backward pass reaches the module's output."""
+        self._precede("pre_backward", hook)
+
+    def _precede(self, method: str, hook: Callable[[], None]) -> None:
+        work = getattr(self._group, method)
+
+        def hook_then_work(*args: Any) -> None:
+            hook()
+            work(*args)
+
+        setattr(self._group, method, hook_then_work)
+
+    def begin_backward(self) -> None:
+        """From within a backward pass, which may have reached the module by another way than its output."""
+        if self._group._training_state is TrainingState.IDLE:
+            self._state._pre_backward(None)
+
+    @property
+    def has_begun_backward(self) -> bool:
+        """Whether the whole model has, and has not ended it."""
+        return self._state._state_ctx.post_backward_final_callback_queued
+
+    def abandon_pass(self) -> bool:
+        """End the whole model's forward or backward pass, if an error has left it in one. It frees no weights."""
+        context = self._state._state_ctx
+        if not self.has_begun_backward and all(s._training_state is TrainingState.IDLE for s in context.all_states):
+            return False
+        for state in context.all_states:
+            state._training_state = TrainingState.IDLE
+            if (group := state._fsdp_param_group) is not None:
+                group._training_state = TrainingState.IDLE
+                group._post_forward_indices.clear()
+        self._state._comm_ctx.post_forward_order.clear()
+        context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+        return True
+
     def at_end_of_backward(self, hook: Callable[[], None]) -> None:
         """Call `hook` once the whole model's backward pass is over."""
-        group, finalize = self._group, self._group.finalize_backward
-
-        def finalize_backward() -> None:
-            hook()
-            finalize()
-
-        group.finalize_backward = finalize_backward
+        self._precede("finalize_backward", hook)
 
     def before_gather(self, hook: Callable[[], torch.Event | None]) -> None:
         """Call `hook` before the shards are read, for a prefetch too. The read waits for the event it returns."""
@@ -289,7 +372,8 @@ class FSDPGroup:
         def to_sharded() -> None:
             if group._sharded_state is ShardedState.UNSHARDED:
                 show.sharded()
-                free()
+                if not self._keeps_memory:
+                    free()
                 group._sharded_state = ShardedState.SHARDED
 
         def pre_backward(default_prefetch: bool, *unused: object) -> None:
@@ -302,7 +386,7 @@ class FSDPGroup:
         def post_backward() -> None:  # the engine has taken the gradients
             group._training_state = TrainingState.POST_BACKWARD
             if group.reshard_after_backward:
-                to_sharded()
+                group._to_sharded()
 
         self._start_gather, self._finish_gather = unshard, wait_for_unshard
         group._to_sharded, group.pre_backward, self._end_backward = to_sharded, pre_backward, post_backward

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.machine.cards import has_bf16, has_float8
+from torchtitan_ext.machine.forks import withhold_from_children
 from torchtitan_ext.machine.state_file import StateFile
 from torchtitan_ext.machine.threads import PriorityThreads
 
@@ -32,12 +33,17 @@ class Resources:
         return (_has_bf16_units if torch.compiler.is_compiling() else _remembers_bf16_units)(device)
 
     def pages(self, size_bytes: int) -> Tensor:
-        """Zero bytes that share no page with anything else, on huge pages if the system has them."""
+        """Zero bytes that share no page with anything else, on huge pages if the system has them.
+
+        A forked child does not have them, unless it is lent a part (`forks.py`).
+        """
         # The gap is never touched. Without it, arrays that lie a power of two apart are updated at half the speed.
         pages = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes)
-        return torch.frombuffer(pages, dtype=torch.uint8, count=size_bytes).zero_()  # now, so that a lack shows at once
+        values = torch.frombuffer(pages, dtype=torch.uint8, count=size_bytes)
+        withhold_from_children(pages, values.data_ptr())
+        return values.zero_()  # now, so that a lack shows at once
 
     def threads(self, count: int, name: str, device: torch.device) -> PriorityThreads:
         """For work in place, such as the host's kernels."""

@@ -16,20 +16,24 @@ GROUP = """
     fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
     _wait_all_gather_streams_on_event is_unsharded finalize_backward _to_sharded _prefetch_unshard
     _all_gather_output _sharded_state _training_state unshard_in_backward reshard_after_backward pre_backward
-    _backward_prefetch
+    _backward_prefetch _post_forward_indices
 """
 PARAMETER = """
     sharded_param unsharded_param sharded_size padded_sharded_param_size to_sharded_dtensor
     _sharded_local_tensor _sharded_param_data _setattr_on_modules shard_mesh_from_root
-    _unsharded_param all_gather_outputs init_unsharded_param _module_info
+    _unsharded_param all_gather_outputs init_unsharded_param _module_info free_unsharded_param
 """
+STATE = "_pre_backward _training_state _fsdp_param_group _state_ctx _comm_ctx"
+CONTEXT = "all_states iter_forward_root post_backward_final_callback_queued"
 
 
 def _missing_from_fsdp():
     with tiny_trainer({}) as trainer:
         trainer.step()
         group = trainer.run.built.units[0].group._group
-        owners = ((group, GROUP), (group.fsdp_params[0], PARAMETER))
+        state = trainer.run.built.units[0].group._state
+        owners = [(group, GROUP), (group.fsdp_params[0], PARAMETER), (state, STATE), (state._state_ctx, CONTEXT)]
+        owners.append((state._comm_ctx, "post_forward_order"))
         return [name for owner, names in owners for name in names.split() if not hasattr(owner, name)]
 
 
@@ -109,6 +113,13 @@ def test_before_the_first_step_every_group_has_its_timeout_and_a_pipelines_is_co
     [
         "cuda.memory._record_memory_history",
         "cuda.memory._dump_snapshot",
+        "_C._current_graph_task_id",
+        "_C._are_functorch_transforms_active",
+        "_C._autograd._unsafe_set_version_counter",
+        "_C.DisableTorchFunctionSubclass",
+        "Tensor._backward_hooks",
+        "Tensor._post_accumulate_grad_hooks",
+        "_foreach_norm",
         "_C._len_torch_dispatch_stack",
         "_C._autograd._top_saved_tensors_default_hooks",
     ],

@@ -60,6 +60,7 @@ class FastSettings:
     base_settings: Mapping[str, Any] = field(default_factory=dict)  # that bear on their values, beside their source
     threads: int | None = None  # for the update, if not torch's number
     ranks_may_differ: bool = False  # in which parameters get a gradient, as under a mixture of experts
+    make_reducer: Callable[[list[UnitState], World, HostUpdate, bool], GradientReducer] = GradientReducer
 
 
 class FastEngine:
@@ -89,7 +90,7 @@ class FastEngine:
         threads = max(1, (settings.threads or torch.get_num_threads()) - is_early)  # one launches kernels
         on_host = [state for state in self.states if not state.resident]
         self.host = HostUpdate(on_host, DISK_THREADS if self._file else threads, is_early, world.device, host_memory)
-        self._gradients = GradientReducer(self.states, world, self.host, settings.ranks_may_differ)
+        self._gradients = settings.make_reducer(self.states, world, self.host, settings.ranks_may_differ)
 
         self._uploads = SideStream(world.device)
         for state in self.states:
@@ -179,6 +180,10 @@ class FastEngine:
 
     def begin_step(self, lr: float, may_guess: bool) -> None:
         self.host.begin_step(AdamStep.with_groups(self._options, self.updates_done + 1, lr), may_guess)
+
+    @property
+    def gradients(self) -> GradientReducer:
+        return self._gradients
 
     def squared_gradient_norm(self) -> Tensor:
         return self._gradients.squared_norm()

@@ -44,6 +44,9 @@ class UnitSum:
         shape = tuple(parameter.shard.box.sizes)
         return shape, torch.empty(shape, device="meta").stride(), self._state.starts[parameter.shard.name]
 
+    def discard(self) -> None:
+        self._values = None
+
     def take(self) -> Tensor:
         """All of it, flat, with zeros for the parameters that got no gradient."""
         for parameter in self._state.trained:

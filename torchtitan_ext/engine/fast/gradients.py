@@ -55,7 +55,7 @@ class GradientReducer:
         for parameter in state.trained:
             name, gathered = parameter.shard.name, parameter.fsdp.gathered
             self._totals[name] = ParameterSum(self._sums[state], parameter, self.received)
-            gathered.register_post_accumulate_grad_hook(partial(GradientReducer._add, weak_self, name))
+            gathered.register_post_accumulate_grad_hook(partial(type(self)._add, weak_self, name))
             if uses_twin("gradient_sum", self._device):
                 gathered.gradient_sum = self._totals[name]  # type: ignore[attr-defined]
 
@@ -101,7 +101,7 @@ class GradientReducer:
             self._add_stored(reduced, state.gradient)
         if is_rounded and passes > ROUNDED_PASSES:
             self._add_stored(reduced, state.gradient_remainder)
-        self._squared_norms[state] = squared_norm(reduced[: state.counted_numel])
+        self._measure(state, reduced)
         for piece in _pieces(len(reduced)):
             stored = reduced[piece].to(state.gradient.dtype)
             copy_in_slices(state.gradient[piece], stored)
@@ -112,6 +112,9 @@ class GradientReducer:
     def _add_stored(self, reduced: Tensor, stored: Tensor) -> None:
         for piece in _pieces(len(reduced)):
             reduced[piece].add_(self._on_device(stored[piece]))
+
+    def _measure(self, state: UnitState, gradient: Tensor) -> None:
+        self._squared_norms[state] = squared_norm(gradient[: state.counted_numel])
 
     def _on_device(self, flat: Tensor) -> Tensor:
         if flat.device == self._device:
@@ -130,6 +133,9 @@ class GradientReducer:
         self._settle()
         if self._landed is not None:
             self._landed.synchronize()
+        self._forget_step()
+
+    def _forget_step(self) -> None:
         for of_this_step in (self._squared_norms, self._passes, self.received):
             of_this_step.clear()
 
@@ -141,6 +147,8 @@ class GradientReducer:
         for state, total in self._sums.items():
             if state.gradient_is_sum and not len(state.gradient):
                 state.gradient = total.take()[: state.numel]
+            elif state.gradient_is_sum and not total.is_empty:  # a pass has come since the norm was taken
+                state.gradient += total.take()[: state.numel]
 
 
 def _pieces(numel: int) -> list[slice]:

@@ -137,9 +137,14 @@ class UnitState:
                 values.view(-1)[part] = self._format.read(field, self.weights[flat], state)
         return values
 
+    def has_view_of(self, field: Field) -> bool:
+        """Whether the field is in memory and in fp32."""
+        is_packed = isinstance(self._format, Compact) or (field == "weight" and isinstance(self._format, Split))
+        return isinstance(self._store, InMemory) and not is_packed
+
     def view(self, shard: Shard, field: Field) -> Tensor:
-        """All of a trained shard, as `read` gives it. It is no copy if the state is in memory and in fp32."""
-        if isinstance(self._format, Compact) or not isinstance(self._store, InMemory):
+        """All of a trained shard, as `read` gives it. It is a copy unless `has_view_of` the field."""
+        if not self.has_view_of(field):
             return self.read(shard, field, shard.box)
         flat = slice(start := self.starts[shard.name], start + shard.box.numel)
         with self._store.window(flat, modify=False) as state:
