@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from torchtitan_ext.parallel.fsdp import Placement
 
 __all__ = [
+    "EarlierStage",
     "Extension",
     "Finding",
     "JobInfo",
@@ -65,6 +67,15 @@ class JobInfo:
     earlier_decisions: Mapping[str, Any] | None = None  # `Policies.decisions` of the run that is resumed, if one is
 
 
+@dataclass(frozen=True)
+class EarlierStage:
+    """The tuned result that a run starts from, whose tokenizer it takes over."""
+
+    name: str  # for messages
+    folder: Path  # with whichever of a tokenizer's files it has
+    trained_token_ids: Container[int] = ()  # the tokens for which it has rows of its own
+
+
 class Slot(Generic[T]):
     """A decision that only one extension may make."""
 
@@ -84,6 +95,9 @@ class Objective:
     """What a step minimises. This one is the mean loss of the trained tokens; a subclass may set `judge`."""
 
     figures: Sequence[str] = ()  # what it reports beside the loss, as means over the same terms
+    # Which model `prepare` asks in a run on a frozen base: that alone, or with the adapters that the run starts from.
+    prepares_on: Literal["start", "base"] = "base"
+    loss_settings: Mapping[str, Any] = {}  # if a resume changes one, the best held-out loss is counted afresh
 
     # From the log-probability of each label, (sequences, tokens), and the same rows of `annotate`'s tensors: the sums
     # over their terms of the loss and of each figure. The loss's derivative becomes each token's weight.
@@ -100,8 +114,8 @@ class Objective:
     def prepare(self, batches: Iterable[Batch], log_probs: Callable[[Batch], Tensor | None] | None) -> None:
         """Called on every rank before training, with its share of all the data.
 
-        `log_probs` asks the model that training begins from, without adapters, and gives None except at the end of a
-        pipeline. It is None itself if a resumed run no longer has that model.
+        `log_probs` asks the model that `prepares_on` names, and gives None except at the end of a pipeline.
+        It is None itself if a resumed run no longer has that model.
         """
 
     def state(self) -> bytes | None:
@@ -135,7 +149,7 @@ class Policies:
     micro_batches_together: int = 1
     objective: Slot[Objective] = field(default_factory=lambda: Slot("the objective"))
 
-    # Readers of the values that some trained parameters take in a new run, after the objective has seen the base.
+    # Readers of the values that some trained parameters take in a new run, in place of those of `weight_sources`.
     warm_start: Mapping[str, Callable[[Box], Tensor]] = field(default_factory=dict)
     # Given ids: how to have their rows trained, or None if they are.
     advice_on_untrained_tokens: Callable[[Sequence[int]], str | None] | None = None
@@ -153,6 +167,10 @@ class Extension(Options):
     def describe(self, spec: ModelSpec, config: Config) -> ModelSpec:
         """What its transforms do to the parameters, without torch. If left out, that is read back from the module."""
         return spec
+
+    def earlier_stage(self, config: Config) -> EarlierStage | None:
+        """The tuned result that it starts the run from, if any."""
+        return None
 
     def families(self) -> Sequence[type[ModelFamily]]:
         """Families that `model.name` or a pretrained model may name."""

@@ -110,3 +110,17 @@ def load_adapter(folder):
     model = PeftModel.from_pretrained(load_llama(PeftConfig.from_pretrained(folder).base_model_name_or_path), folder)
     assert get_peft_model_state_dict(model).keys() == load_file(Path(folder) / "adapter_model.safetensors").keys()
     return model.eval()
+
+
+def peft_adapter(base, folder, **settings):
+    """An adapter that PEFT itself has saved, and its model. It has no tokenizer."""
+    from peft import LoraConfig, get_peft_model
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        model = get_peft_model(load_llama(base), LoraConfig(r=4, lora_alpha=12, **settings))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model

@@ -18,6 +18,7 @@ PACKAGE = REPOSITORY / "torchtitan_ext"
 TRANSLATIONS = (
     "compat/",
     "checkpoint/format_1.py",
+    "checkpoint/migrations.py",
     "config/other_trainers.py",
     "config/spellings.py",
     "config/translate.py",

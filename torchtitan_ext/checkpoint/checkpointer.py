@@ -65,7 +65,10 @@ class Checkpointer:
                 self._choose_start()
             self._background = stack.enter_context(ThreadPoolExecutor(1, "checkpoint"))
             self._exit_stack = stack.pop_all()
-        self._run = replace(self._run, base_weights=self._start.base_weights)
+        start = self._start
+        self._run = replace(
+            self._run, base_weights=start.base_weights, held_out=start.held_out, earlier_bests=start.earlier_bests
+        )
         if self._start.state and self._start.state.parent == self.folder:
             self._saved_step = self._start.progress.step
         for notice in self._start.notices:
@@ -112,15 +115,26 @@ class Checkpointer:
         """The checkpoint that gives a new run its weights, or a LoRA run its frozen ones. Drop it after use."""
         return self._open(self._start.weights) if self._start.weights else None
 
-    def objective_state(self) -> bytes | None:
-        """What the run that is resumed has kept."""
-        if not (self._start.state and self._start.is_own_run):
+    def objective_state(self, of_another_run: bool = False) -> bytes | None:
+        """What the resumed run has kept. With `of_another_run`, a run whose place in the data is taken counts too."""
+        takes_over = of_another_run and self._start.progress.data_state is not None
+        if not (self._start.state and (self._start.is_own_run or takes_over)):
             return None
         path = SavedCheckpoint(self._start.state).path / folders.OBJECTIVE_FILE
         return path.read_bytes() if path.exists() else None
 
-    def keep_objective_state(self, state: Callable[[], bytes | None]) -> None:
+    @property
+    def objective_saw_checkpoint(self) -> bool:
+        """Whether the weights that training began from came from a checkpoint, which a resumed run does not read."""
+        if self._start.state is None:
+            return False
+        if not (self._start.is_own_run and (self._start.state / folders.OBJECTIVE_FILE).exists()):
+            return True
+        return SavedCheckpoint(self._start.state).manifest.objective_saw_checkpoint
+
+    def keep_objective_state(self, state: Callable[[], bytes | None], saw_checkpoint: bool = False) -> None:
         self._objective_state = state
+        self._run = replace(self._run, objective_saw_checkpoint=saw_checkpoint)
 
     def _open(self, path: Path) -> Checkpoint:
         return open_checkpoint(path, self._run.architecture.n_kv_heads)
@@ -190,7 +204,7 @@ class Checkpointer:
         bounds = []
         if options.keep_latest_k:
             present = sum(step > 0 for step in folders.list_steps(self.folder))
-            bounds.append(options.keep_latest_k + 1 + options.keep_best - present)
+            bounds.append(options.keep_latest_k + 1 + options.keep_best + len(self._run.earlier_bests) - present)
         if options.interval_type == "steps" and config.get("training.epochs") is None:
             bounds.append(-((self._start.progress.step - config.get("training.steps", 0)) // options.interval))
         return min(bounds, default=3)  # of an unknown number, room for so few deserves a warning
@@ -293,7 +307,8 @@ class Checkpointer:
         if earlier and earlier.is_extra_save and best_step not in (None, earlier.step):
             folders.remove_step(self.folder / f"step-{earlier.step}")
         if self._options.keep_latest_k:
-            folders.prune(self.folder, self._options.keep_latest_k, best_step)
+            earlier_bests = self._run.earlier_bests if self._options.keep_best else ()
+            folders.prune(self.folder, self._options.keep_latest_k, best_step, earlier_bests)
 
     @contextmanager
     def _saving(self, path: Path) -> Iterator[None]:

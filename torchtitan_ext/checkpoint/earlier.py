@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torchtitan_ext.checkpoint import migrations
 from torchtitan_ext.checkpoint.folder import MANIFEST_FILE, list_steps, newest_checkpoint
 from torchtitan_ext.checkpoint.manifest import FORMAT_VERSION, Manifest
 from torchtitan_ext.config.config import Config
@@ -57,12 +58,17 @@ class Earlier:
             model = model.model_copy(update={"revision": revision})
         restarts_data = "dataloader" in self.config.checkpoint.exclude_from_loading
         if not restarts_data or self._has_same("checkpoint.exclude_from_loading", *_DATA_KEYS):  # it acts once
-            source = saved.data_source or {"reader_version": 1}
-            data = data.model_copy(update={"reader_version": data.reader_version or source["reader_version"]})
+            source = saved.data_source or {}
+            data = data.model_copy(update={"reader_version": data.reader_version or migrations.reader_version(saved)})
             revisions = source.get("mix_revisions") or [source.get("hub_revision")]
             if self._has_same(*_DATA_KEYS) and any(revisions):
                 data = data.at_revisions(revisions)
         return replace(self.config, model=model, data=data)
+
+    @property
+    def decisions(self) -> dict[str, Any] | None:
+        """What the resumed run has settled for itself. None for a new run."""
+        return migrations.decisions(self.manifest) if self.is_resumed and self.manifest.step else None
 
     @property
     def has_same_base(self) -> bool:

@@ -72,15 +72,6 @@ def newest_checkpoint(dump_folder: Path, step: int | None = None) -> Path:
     return steps[max(steps) if step is None else step]
 
 
-def best_step(dump_folder: Path) -> int:
-    """The step with the lowest held-out loss, as the newest checkpoint knows it."""
-    newest = newest_checkpoint(dump_folder)
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if (step := json.loads((newest / MANIFEST_FILE).read_bytes())["best"]["step"]) in list_steps(newest.parent):
-            return step
-    raise UserError(f"{dump_folder} has not kept its best step. A run does so with --checkpoint.keep_best.")
-
-
 def read_newest(dump_folder: Path, step: int | None, read: Callable[[Path], T]) -> T:
     """`read(newest_checkpoint(...))`, beside a run that may be pruning. If that one goes, the newer one is read."""
     path = newest_checkpoint(dump_folder, step)
@@ -159,11 +150,11 @@ def publish(checkpoint: Path) -> None:
     _sync(checkpoint.parent)
 
 
-def prune(folder: Path, keep: int, best: int | None = None) -> None:
+def prune(folder: Path, keep: int, best: int | None = None, earlier_bests: Sequence[int] = ()) -> None:
     """Delete all but the best and the newest `keep` resumable checkpoints. Any other folder neither counts nor goes."""
     resumable = [path for path in list_steps(folder).values() if _is_prunable(path)]
     for path in resumable[:-keep]:
-        if step_of(path) != best:
+        if step_of(path) not in (best, *earlier_bests):
             remove_step(path)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -19,8 +19,9 @@ from torchtitan_ext.models.families import DEFAULT_FAMILY
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 # 2 adds the spec, `decisions`, `best`, a full run's base, `data_source`, the text's checksum, the tokenizer's
-# companions and the objective's state.
-FORMAT_VERSION = 2
+# companions and the objective's state. 3 adds `held_out`, `earlier_bests`, `Best.was_kept`, `objective_saw_checkpoint`
+# and the third reader. `migrations.py` says what stands in for those.
+FORMAT_VERSION = 3
 
 Segment = tuple[int, int]  # length in bytes, CRC-32
 
@@ -39,6 +40,9 @@ class RunDescription:
     was_mended_after: Callable[[dict[str, Any]], bool] = lambda position: False
     spec: ModelSpec | None = None  # if None, it follows from `config` as it did in format 1
     decisions: dict[str, Any] = field(default_factory=dict)  # what options such as "auto" came to
+    held_out: str | None = None  # a fingerprint of what the held-out loss is measured on
+    earlier_bests: Sequence[int] = ()  # steps that were the best on other held-out data
+    objective_saw_checkpoint: bool = False  # it was prepared on weights that a resumed run cannot make again
 
     @property
     def adapters_only(self) -> bool:
@@ -61,6 +65,7 @@ class Best:
     validations_since: int = 0  # that one
     is_extra_save: bool = False  # the step was saved only for being the best
     has_stopped_the_run: bool = False
+    was_kept: bool | None = None  # whether `keep_best` was on at that step, if that is known
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,9 @@ class Manifest:
     spec: dict[str, Any] | None = None
     decisions: dict[str, Any] = field(default_factory=dict)
     best: dict[str, Any] | None = None
+    held_out: str | None = None
+    earlier_bests: list[int] = field(default_factory=list)
+    objective_saw_checkpoint: bool = False
 
     @classmethod
     def describe(cls, run: RunDescription, progress: Progress, weights_only: bool = False) -> Manifest:
@@ -104,6 +112,9 @@ class Manifest:
             spec=run.spec.as_json() if run.spec else None,
             decisions=run.decisions,
             best=asdict(progress.best) if progress.best else None,
+            held_out=run.held_out,
+            earlier_bests=list(run.earlier_bests),
+            objective_saw_checkpoint=run.objective_saw_checkpoint,
         )
         return cls(**json.loads(manifest.to_json()))
 

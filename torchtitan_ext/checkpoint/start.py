@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torchtitan_ext.checkpoint import migrations
+from torchtitan_ext.checkpoint.best import why_it_is_gone
 from torchtitan_ext.checkpoint.folder import DamagedCheckpoint, is_ours, list_steps, newest_checkpoint
 from torchtitan_ext.checkpoint.manifest import Best, Manifest, Progress, RunDescription
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
@@ -15,7 +17,6 @@ from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.hf.hub import is_hub_id
 
 _POSITION_FIELDS = ("rope_theta", "rope_scaling", "max_seq_len")  # a fine-tune may change these on purpose
-_HELD_OUT_KEYS = [f"validation.{name}" for name in ("dataset", "dataset_path", "hub_split", "steps", "seq_len")]
 _NEW_FOLDER = "for a new run, give it another job.dump_folder or checkpoint.folder"
 
 
@@ -32,6 +33,8 @@ class Start:
     later_steps: list[Path] = field(default_factory=list)  # in the way of the saves to come
     notices: list[str] = field(default_factory=list)
     is_own_run: bool = False  # and not another's, which this one starts from
+    held_out: str | None = None  # what `progress.best` was measured on
+    earlier_bests: list[int] = field(default_factory=list)
 
 
 def choose_start(options: CheckpointOptions, folder: Path, run: RunDescription) -> Start:
@@ -49,7 +52,7 @@ class _Chooser:
         self.options, self.folder, self.run = options, folder, run
         self.now = Manifest.describe(run, Progress())
         self.steps = list_steps(folder) if options.enable else {}
-        self.start = Start(base_weights=self.now.base_weights)
+        self.start = Start(base_weights=self.now.base_weights, held_out=self.now.held_out)
         self.opened = list(self.steps.values())
 
     def choose(self) -> Start:
@@ -131,17 +134,29 @@ class _Chooser:
             )
         self._take_state(checkpoint, excluded)
         self.start.is_own_run = True
-        if (
-            saved.best
-            and "dataloader" not in excluded
-            and not _differences(saved.config, self.now.config, _HELD_OUT_KEYS)
-        ):
-            self.start.progress = replace(self.start.progress, best=Best(**saved.best))
-        elif saved.best:
-            self.start.notices.append("The held-out data may have changed, so its best loss is counted afresh.")
+        self._take_best(saved, has_new_data="dataloader" in excluded)
         changed = {key: value for key, value in self.now.config.items() if key in saved.config}
         if changes := _differences(saved.config, changed, [key for key in changed if not key.startswith("checkpoint")]):
             self.start.notices.append(f"Changed since step {saved.step}: {'; '.join(changes)}.")
+
+    def _take_best(self, saved: Manifest, has_new_data: bool) -> None:
+        start, is_validated = self.start, self.now.held_out is not None
+        start.earlier_bests = list(saved.earlier_bests)
+        if not saved.best:
+            return
+        best = Best(**saved.best)
+        if is_validated and not migrations.has_same_held_out(saved, self.now):
+            notice = "The held-out data or its loss has changed, so the best loss is counted afresh."
+            if self.options.keep_best and best.step in self.steps:
+                start.earlier_bests.append(best.step)
+                notice += f" step-{best.step}, the best so far, is kept until you delete it."
+            start.notices.append(notice)
+            return
+        if has_new_data:  # it gets the whole patience
+            best = replace(best, validations_since=0, has_stopped_the_run=False)
+        if self.options.keep_best and best.step not in self.steps:
+            start.notices.append(f"checkpoint.keep_best keeps only a step that beats the best. {why_it_is_gone(best)}")
+        start.progress, start.held_out = replace(start.progress, best=best), start.held_out or saved.held_out
 
     def _keep_base(self, checkpoint: SavedCheckpoint) -> None:
         """A full run never reads its base again, but a config that names another expects other weights."""

@@ -40,15 +40,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _report(config: Config, shown: int, checks_all: bool) -> dict[str, Any]:
     from torchtitan_ext.data.mix import Mix
-    from torchtitan_ext.data.new_tokens import with_new_tokens
     from torchtitan_ext.data.opening import open_held_out, open_training
     from torchtitan_ext.data.preview import preview, preview_mix
-    from torchtitan_ext.data.tokenizer import load_tokenizer
-    from torchtitan_ext.models.source import tokenizer_location
+    from torchtitan_ext.training.inheritance import open_tokenizer
 
     data, validation, seq_len, seed = config.data, config.validation, config.training.seq_len, config.job.seed
-    tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint), data.is_first_reader)
-    tokenizer, datasets = with_new_tokens(tokenizer, config.model)[0], outside_datasets(config)
+    tokenizer, datasets = open_tokenizer(config)[0], outside_datasets(config)
     order = open_training(data, validation, tokenizer, seq_len, seed, datasets, checks_all)
     if isinstance(order, Mix):
         training = config.training

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.folder import best_step, newest_checkpoint
+from torchtitan_ext.checkpoint.best import best_step
+from torchtitan_ext.checkpoint.folder import newest_checkpoint
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, folder_help: str) -> None:

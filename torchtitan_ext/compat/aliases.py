@@ -52,8 +52,11 @@ MODULES: dict[str, str | None] = {
 NAMES = {
     "any_model.mistakes:AbsentGradient": "any_model.absent_gradient:AbsentGradient",
     "any_model.mistakes:aten": "any_model.absent_gradient:aten",
+    "checkpoint.folder:best_step": "checkpoint.best:best_step",
     "checkpoint.keys:current_key": "models.torchtitan:current_key",
     "config.sections.model:FLAVOR_NAMES": "compat.llama:FLAVOR_NAMES",
+    "data.earlier_turns:examples_of": "data.readers:format_2_examples",
+    "data.records:Number": "data.json_values:Number",
     "distributed.layout:stage_layers": "parallel.stages:stage_layers",
     "export.peft:CONFIG_FILE": "models.hf.names:PEFT_CONFIG_FILE",
     "export.peft:WEIGHTS_FILE": "models.hf.names:PEFT_WEIGHTS_FILE",
@@ -86,9 +89,11 @@ NAMES = {
 
 # An attribute that a class has lost: its new name, or a function of the instance that gives it.
 MEMBERS = {
+    "config.sections.data:DataOptions.is_first_reader": "compat.readers:names_first_reader",
     "config.sections.model:ModelOptions.family": "compat.llama:options_family",
     "config.sections.model:ModelOptions.size": "compat.llama:options_size",
     "config.sections.model:ModelOptions.unknown_flavor": "compat.llama:unknown_flavor",
+    "data.selection:Purpose.is_first_reader": "compat.readers:is_first_purpose",
     "distributed.shard:Box.bands": "row_chunks",
     "engine.fast.activation_offload:ActivationOffload.park": "offload",
     "engine.units:EmbeddingUnit.tok_embeddings": "embedding",
@@ -135,4 +140,15 @@ ARGUMENTS = {
     "optim.state:TrainingState.write": _BAND,
     "planner.search:Concession.__init__": {"values": "wishes"},
     "training.build:Built.__init__": {"runner": "executor"},
+}
+
+# A function that has lost a switch: its name and place, and what it stands for if it is on. For a constructor that is
+# a subclass, and otherwise a function of the other arguments.
+_FIRST = "is_first_reader"
+SWITCHES = {
+    "data.chat:ChatFormat.__init__": (_FIRST, 3, "data.readers:Format1ChatFormat"),
+    "data.conversations:Conversation.__init__": (_FIRST, 3, "data.readers:Format1Conversation"),
+    "data.records:read_records": (_FIRST, 2, "data.readers:Format1Reader.read_records"),
+    "data.selection:Purpose.__init__": (_FIRST, 3, "data.readers:Format1Purpose"),
+    "data.tokenizer:load_tokenizer": (_FIRST, 1, "data.readers:Format1Reader.load_tokenizer"),
 }

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +11,10 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from torchtitan_ext.compat.aliases import ARGUMENTS, MEMBERS, MODULES, NAMES
+from torchtitan_ext.compat.aliases import ARGUMENTS, MEMBERS, MODULES, NAMES, SWITCHES
 
 _PACKAGE = "torchtitan_ext."
-_AMENDED = {key.partition(":")[0] for key in (*NAMES, *MEMBERS, *ARGUMENTS)}
+_AMENDED = {key.partition(":")[0] for key in (*NAMES, *MEMBERS, *ARGUMENTS, *SWITCHES)}
 
 
 def install() -> None:
@@ -58,10 +59,11 @@ class _AmendingLoader(SourceFileLoader):
         super().exec_module(module)
         if moved := _entries(NAMES, module.__name__):
             module.__getattr__ = functools.partial(_moved_name, module.__name__, moved)  # type: ignore[method-assign]
-        for path, renames in _entries(ARGUMENTS, module.__name__).items():
-            *classes, name = path.split(".")
-            owner = functools.reduce(getattr, classes, module)
-            setattr(owner, name, _with_old_keywords(getattr(owner, name), renames))
+        for table, amend in ((ARGUMENTS, _with_old_keywords), (SWITCHES, _with_old_switch)):
+            for path, entry in _entries(table, module.__name__).items():
+                *classes, name = path.split(".")
+                owner = functools.reduce(getattr, classes, module)
+                setattr(owner, name, amend(getattr(owner, name), entry))
         for path, target in _entries(MEMBERS, module.__name__).items():
             owner_name, name = path.split(".")
             setattr(getattr(module, owner_name), name, _old_member(target))
@@ -88,3 +90,24 @@ def _with_old_keywords(function: Callable[..., Any], renames: Mapping[str, str])
         return function(*args, **{renames.get(name, name): value for name, value in keywords.items()})
 
     return accepting_both
+
+
+def _with_old_switch(function: Callable[..., Any], switch: tuple[str, int, str]) -> Callable[..., Any]:
+    name, place, target = switch
+
+    @functools.wraps(function)
+    def accepting_it(*args: Any, **keywords: Any) -> Any:
+        is_on = keywords.pop(name, False)
+        if len(args) > place and isinstance(args[place], bool):  # which the argument that has its place now never is
+            is_on, args = args[place], args[:place] + args[place + 1 :]
+        if is_on and function.__name__ != "__init__":
+            return _resolve(target)(*args, **keywords)
+        if is_on:
+            object.__setattr__(args[0], "__class__", _resolve(target))
+        return function(*args, **keywords)
+
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    parameters.insert(place, inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=False))
+    accepting_it.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return accepting_it

@@ -15,6 +15,8 @@ from torchtitan_ext.config.strategy import Lever, Strategy
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
 
+FREE_TEXT = "free text"  # marks the items of a list, with `Annotated`, as text that is never split at its commas
+
 
 def option(key: str, default: Any, description: str = "", *, lever: Lever | None = None, **limits: Any) -> Any:
     """Declare a field that is set by the dotted `key`. `limits` are pydantic's: `ge`, `gt`, `le`, `lt`."""

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from torchtitan_ext.config.options import Table
+from torchtitan_ext.config.options import FREE_TEXT, Table
 from torchtitan_ext.config.settings import Report, Setting
 
 _BOOLEAN_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -119,6 +119,8 @@ def _convert_to(value: Any, kind: Any, is_flag: bool) -> Any:
         return str(value) if is_text and not isinstance(value, bool) else None
     if get_origin(kind) is Literal:
         return next((choice for choice in get_args(kind) if str(choice).lower() == word), None)
+    if _is_list(kind) and FREE_TEXT in get_args(get_args(kind)[0]):
+        return _free_texts(value, is_flag)
     if _is_list(kind):
         items = _split(value) if isinstance(value, str) else value
         if not isinstance(items, list | tuple):
@@ -131,6 +133,24 @@ def _convert_to(value: Any, kind: Any, is_flag: bool) -> Any:
             value = json.loads(value) if isinstance(value, str) else value
         return value if isinstance(value, dict) else None
     return value  # any other type of an extension is pydantic's to check
+
+
+def _free_texts(value: Any, is_flag: bool) -> list[Any] | None:
+    """A text is one item, unless it is a JSON list of them."""
+    if isinstance(value, str):
+        listed = _json_list(value.strip())
+        is_list = listed is not None and all(isinstance(item, str | dict) for item in listed)
+        value = listed if is_list else [] if value.strip().lower() in ("", "none") else [value]
+    if not isinstance(value, list | tuple):
+        return None
+    return [item if isinstance(item, dict) else _convert(item, str, is_flag) for item in value]
+
+
+def _json_list(text: str) -> list[Any] | None:
+    for as_json in (text, text.replace("'", '"')) if text.startswith("[") else ():
+        with suppress(ValueError, RecursionError):
+            return json.loads(as_json)
+    return None
 
 
 def _read_table(entries: Any, table: type[Table], number: int) -> dict[str, Any]:
@@ -166,9 +186,8 @@ def _split(text: str) -> list[Any] | None:
     """The items of `a,b`, `["a", "b"]`, or `[a, b]`, which is what a shell leaves of that."""
     text = text.strip()
     if text.startswith("[") and text.endswith("]"):
-        for as_json in (text, text.replace("'", '"')):
-            with suppress(ValueError, RecursionError):
-                return json.loads(as_json)
+        if (listed := _json_list(text)) is not None:
+            return listed
         if "[" in (text := text[1:-1]):
             return None
     return [] if text.lower() == "none" else [item.strip() for item in text.split(",") if item.strip()]

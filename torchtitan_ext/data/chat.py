@@ -2,33 +2,41 @@
 
 import json
 import re
-import secrets
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import accumulate, islice, pairwise
-from operator import itemgetter
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import tokenizers
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.config.text import read_text
 from torchtitan_ext.data import sandbox
-from torchtitan_ext.data.account import SPELLED_OUT
+from torchtitan_ext.data.chat_encoding import CHARS_PER_CALL, CHARS_PER_TURN, ChatEncoder, Rendered
 from torchtitan_ext.data.messages import Chat, Message
 from torchtitan_ext.data.omissions import Omissions
-from torchtitan_ext.data.order import Run
-from torchtitan_ext.data.responses import Span, find_call, find_responses
-from torchtitan_ext.data.templates import NAMED_TEMPLATES, USE_ANOTHER
+from torchtitan_ext.data.order import Run, in_groups
+from torchtitan_ext.data.responses import ResponsesLost, Span, find_call, find_responses
+from torchtitan_ext.data.templates import NAMED_TEMPLATES, TO_PLAIN, TURN_MARKERS, USE_ANOTHER, markers_of
 from torchtitan_ext.data.tokenizer import Tokenizer, any_of
-from torchtitan_ext.errors import UserError
+from torchtitan_ext.data.tool_calls import schema_of, untagged_results
+from torchtitan_ext.errors import UserError, quoted
 
 MAX_TEMPLATE_BYTES = 1 << 20
 _SAMPLE = (Message("user", "Hello"), Message("assistant", "Hi", trained=True))
+_TOOL_TEMPLATE = "tool_use"  # transformers takes the template of this name for a conversation that has tools
+_SCHEMA = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
+_TOOL = {"type": "function", "function": _SCHEMA}
+_CALL = {"type": "function", "id": "a" * 9, "function": {"name": _SCHEMA["name"], "arguments": {}}}
+_OPENED_BY_THE_PROMPT = (
+    "the generation prompt ends in {}, and a response that lacks it follows. Begin each response with it, or use a "
+    "template whose prompt does not"
+)
+_TEMPLATED_TWICE = (
+    "the prompt looks as if a chat template had been applied to it, and it gets one again. "
+    "--data.apply_chat_template false takes the strings as they are written"
+)
 
 
 def template_for(tokenizer: Tokenizer, options: DataOptions) -> str:
@@ -37,7 +45,7 @@ def template_for(tokenizer: Tokenizer, options: DataOptions) -> str:
     if choice is None:
         return tokenizer.chat_template or NAMED_TEMPLATES["plain"]
     if choice in NAMED_TEMPLATES:
-        for marker in re.findall(r"<\|\w+\|>", NAMED_TEMPLATES[choice]):
+        for marker in markers_of(choice):
             if marker not in tokenizer.special_tokens:
                 raise UserError(
                     f'data.chat_template = "{choice}" needs {marker}, which the tokenizer lacks. {USE_ANOTHER}'
@@ -59,9 +67,8 @@ def prompt_tokens(
     variables: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The tokens after which the model's answer to `messages` begins."""
-    chat = ChatFormat(tokenizer, template, variables=variables)
-    rendered = chat.render([Message(message["role"], message["content"]) for message in messages], as_prompt=True)
-    return chat.encode([rendered])[0].tokens.tolist()
+    chat = Chat([Message(message["role"], message["content"]) for message in messages])
+    return ChatFormat(tokenizer, template, variables).prompt_tokens(chat)
 
 
 def end_of_turn_id(tokenizer: Tokenizer, template: str) -> int:
@@ -72,45 +79,81 @@ def end_of_turn_id(tokenizer: Tokenizer, template: str) -> int:
 
 def with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
     """The tokenizer of a model that was tuned with `template`: it carries it, and stops at the end of a turn."""
-    stop_ids = (*tokenizer.other_stop_ids, end_of_turn_id(tokenizer, template))
-    return replace(tokenizer, chat_template=template, other_stop_ids=stop_ids)
+    stop_ids = (*tokenizer.other_stop_ids, *ChatFormat(tokenizer, template).stop_ids())
+    others = dict(tokenizer.other_templates)
+    if _TOOL_TEMPLATE in others and template != tokenizer.chat_template:  # rows with tools were trained with it too
+        others[_TOOL_TEMPLATE] = template
+    return replace(tokenizer, chat_template=template, other_stop_ids=stop_ids, other_templates=others)
 
 
-@dataclass(frozen=True)
-class Rendered:
-    text: str
-    trained_spans: list[Span]  # characters of each response and its stop token
-    has_aliases: bool
-    remarks: Sequence[str] = ()  # on what is not in the text as it was written
-    by_message: Mapping[int, Sequence[str]] = field(default_factory=dict)  # those of them that are about one
+class ChatFormat(ChatEncoder):
+    """Renders conversations with one template, finds their responses, and notes what the template leaves out."""
 
-
-class ChatFormat:
-    """A template and a tokenizer.
-
-    Where a message has a special token typed in it, the template's own special tokens are swapped for aliases, and
-    the text goes to a pipeline that knows only the aliases.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: str,
-        is_first_reader: bool = False,
-        variables: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str, variables: Mapping[str, Any] | None = None) -> None:
         """`variables` are the template's for every row that does not have its own."""
-        self._tokenizer, self._template, self._is_first_reader = tokenizer, template, is_first_reader
-        self._usual = {"tools": None, "documents": None, **tokenizer.named_tokens, **(variables or {})}
-        self._openings: dict[str, str] = {}
+        super().__init__(tokenizer)
+        self._template = template
+        self._given = {**tokenizer.template_variables, **(variables or {})}
+        self._usual = {"tools": None, "documents": None, **tokenizer.named_tokens, **self._given}
+        self._exchanges: dict[str, tuple[str, str]] = {}
         sandbox.render(template, [])
-        self._added = tokenizer.pipeline.get_added_tokens_decoder()
         self._stop = re.compile(rf"\s*(?:{any_of(t.content for t in self._added.values() if t.content.strip())})")
-        self._nonce = f"{secrets.randbits(64):020}"  # in no user's text, and digits survive a template's filters
         self._response = self._stand_in("response")
-        self._typed = re.compile(self._stand_in(r"typed(\d+)"))
         self._omissions = Omissions(template, lambda messages: self._fill(Chat(messages)), self._stand_in)
-        self.unread_variables = [name for name in variables or () if not self._omissions.reads(name)]
+        self._prompt_omissions = Omissions(template, lambda turns: self._fill(Chat(turns), True), self._stand_in)
+        self._for_tools = self
+        if template == tokenizer.chat_template and (own := tokenizer.other_templates.get(_TOOL_TEMPLATE)):
+            alone = replace(tokenizer, other_templates={})
+            self._for_tools = type(self)(alone, own, {"tools": [_TOOL], **self._given})  # it may fail without any
+        self.unread_variables = [
+            name
+            for name in variables or ()
+            if not (self._omissions.reads(name) or self._for_tools._omissions.reads(name))
+        ]
+
+    def for_chat(self, chat: Chat) -> "ChatFormat":
+        return self._for_tools if chat.variables.get("tools") or self._given.get("tools") else self
+
+    def adapted(self, chat: Chat) -> Chat:
+        """The chat without the tags that this template writes by itself, or a wrapper that it cannot read."""
+        messages: list[Message] = []
+        for message in chat.messages:
+            if message.role == "tool":
+                messages += (replace(message, content=x) for x in untagged_results(message.content, self._template))
+            else:
+                messages.append(message)
+        if (tools := chat.variables.get("tools")) and self._reads_only_bare_schemas:
+            return Chat(messages, {**chat.variables, "tools": list(map(schema_of, tools))})
+        return chat.with_messages(messages)
+
+    @cached_property
+    def _reads_only_bare_schemas(self) -> bool:
+        def shows(tool: Mapping[str, Any]) -> bool:
+            with suppress(UserError):
+                return str(_SCHEMA["name"]) in self._fill(Chat(_SAMPLE[:1], {"tools": [tool]}), as_prompt=True)
+            return False
+
+        return not shows(_TOOL) and shows(_SCHEMA)
+
+    def advising(self, message: str) -> str:
+        """The message, with its advice to use `plain` changed to the template whose tokens this model knows."""
+        return message.replace(TO_PLAIN, TO_PLAIN.replace("plain", self._suited_name))
+
+    @cached_property
+    def _suited_name(self) -> str:
+        in_use, special = self._template + (self._tokenizer.chat_template or ""), self._tokenizer.special_tokens
+        suited = (
+            n for n in NAMED_TEMPLATES if markers_of(n) and all(x in special and x in in_use for x in markers_of(n))
+        )
+        return next(suited, "plain")
+
+    def stop_ids(self) -> list[int]:
+        """The tokens with which the model is trained to end a response, and a call."""
+        runs, call = [self.sample], Message("assistant", "", True, {"tool_calls": [_CALL]})
+        for message in (_SAMPLE[1], call):
+            with suppress(UserError):  # many templates know no tools
+                runs += self.encode(self._for_tools.render_all([Chat([_SAMPLE[0], message], {"tools": [_TOOL]})]))
+        return list(dict.fromkeys(int(run.tokens[run.trained][-1]) for run in runs if run.trained.any()))
 
     @cached_property
     def sample(self) -> Run:
@@ -124,44 +167,86 @@ class ChatFormat:
     def render(self, messages: Sequence[Message], *, as_prompt: bool = False) -> Rendered:
         if not as_prompt:
             return self.render_all([Chat(messages)])[0]
-        chat, has_typed = self._hiding_typed(Chat(messages))
+        return self._as_prompt(Chat(messages))
+
+    def prompt_tokens(self, chat: Chat) -> list[int]:
+        """The tokens after which the model's answer begins."""
+        own = self.for_chat(chat)
+        return self.encode([own._as_prompt(own.adapted(chat))])[0].tokens.tolist()
+
+    def remarks_as_prompt(self, chat: Chat) -> list[str]:
+        """What the template leaves out of a conversation that is yet to be answered."""
+        own = self.for_chat(chat)
+        chat = own.adapted(chat)
+        text = own._fill(chat, as_prompt=True)
+        by_message = own._prompt_omissions.find(chat.messages, text, {})
+        return [*(remark for each in by_message.values() for remark in each), *own._omissions.of_variables(chat, text)]
+
+    def _as_prompt(self, chat: Chat) -> Rendered:
+        chat, has_typed = self.hiding_typed(chat)
         text = self._fill(chat, as_prompt=True)
         return Rendered(self._aliased(text) if has_typed else text, [], has_typed)
 
+    def prompts(self, chats: Sequence[Chat]) -> list[dict[int, str]]:
+        """What inference would give the model before each trained message, unless the template refuses that."""
+        prompts: list[dict[int, str]] = [{} for _ in chats]
+        sizes = [sum(len(text) + CHARS_PER_TURN for text in chat.texts()) for chat in chats]
+        wanted = [
+            (n, turn) for n, chat in enumerate(chats) for turn, m in enumerate(chat.messages) if turn and m.trained
+        ]
+        for group in in_groups(wanted, lambda place: sizes[place[0]], CHARS_PER_CALL):
+            texts = self._fill_prompts([chats[n].with_messages(chats[n].messages[:turn]) for n, turn in group])
+            for (n, turn), text in zip(group, texts, strict=True):
+                if text is not None:
+                    prompts[n][turn] = text
+        return prompts
+
+    def _fill_prompts(self, chats: Sequence[Chat]) -> list[str | None]:
+        try:
+            return [*sandbox.render(self._template, [self._variables(chat, as_prompt=True) for chat in chats])]
+        except UserError:
+            return [text for chat in chats for text in self._fill_prompts([chat])] if len(chats) > 1 else [None]
+
+    def after_prompt(self, chat: Chat, whole: Rendered, prompt: str) -> Rendered:
+        """The last response of `whole`, after a prompt that the template renders otherwise once it is answered."""
+        *earlier, answer = chat.messages
+        last = len(earlier)
+        response = whole.text[slice(*whole.spans[last])]
+        accounted_for = [*(replace(message, is_accounted_for=True) for message in earlier), answer]
+        text = prompt + response
+        remarks = self._omissions.find(accounted_for, text, {last: (len(prompt), len(text))}).get(last, [])
+        remarks += self._omissions.of_variables(chat, text)
+        context = [replace(m, trained=False) if n in whole.spans else m for n, m in enumerate(earlier)]
+        remarks += (each for own in self._prompt_omissions.find(context, prompt, {}).values() for each in own)
+
+        before, sample_prompt = self._after_request(chat)
+        if sample_prompt.startswith(before) and (opened := sample_prompt.removeprefix(before).strip()):  # as "<think>"
+            if response.lstrip().startswith(opened):
+                response = response.lstrip().removeprefix(opened).lstrip()
+            else:
+                remarks.append(_OPENED_BY_THE_PROMPT.format(quoted(opened)))
+        span = len(prompt), len(prompt + response)
+        return Rendered(prompt + response, [span], False, remarks, spans={last: span})
+
+    def remarks_on_prompts(self, chat: Chat) -> list[str]:
+        closing = self._after_request(chat)[1].strip()
+
+        def is_templated(request: str) -> bool:
+            # A transcript that is quoted in a request goes on after its last "Assistant:".
+            has_marker = any(
+                found[0][0] != "\n" or found.end() == len(request) for found in TURN_MARKERS.finditer(request)
+            )
+            return has_marker or (len(closing) > 5 and request.endswith(closing))
+
+        requests = (message.content.rstrip() for message in chat.messages if message.role == "user")
+        return [_TEMPLATED_TWICE] if any(map(is_templated, requests)) else []
+
     def render_all(self, chats: Sequence[Chat]) -> list[Rendered]:
-        """In one call of the sandbox, whose round trip takes longer than a short conversation."""
-        hidden = list(map(self._hiding_typed, chats))
+        """The chats share one call of the sandbox, whose round trip takes longer than a short conversation."""
+        hidden = list(map(self.hiding_typed, chats))
         forms = [[chat, *self._outlines(chat)] for chat, _ in hidden]
         texts = iter(sandbox.render(self._template, [self._variables(form) for own in forms for form in own]))
         return [self._marked(*each, *islice(texts, len(own))) for each, own in zip(hidden, forms, strict=True)]
-
-    def as_document(self, text: str) -> Rendered:
-        """With no template: BOS, the text and EOS."""
-        chat, has_typed = self._hiding_typed(Chat([Message("", text)]))
-        bos, eos = (self._tokenizer.named_tokens.get(role, "") for role in ("bos_token", "eos_token"))
-        text = bos + chat.messages[0].content + eos
-        text = self._aliased(text) if has_typed else text
-        return Rendered(text, [(0, len(text))], has_typed, [SPELLED_OUT] * has_typed)
-
-    def remarks_on_tokens(self, tokens: np.ndarray, where: str) -> list[str]:
-        self._tokenizer.check_within_model(tokens, where)
-        has_unknown = self._tokenizer.unknown_id is not None and self._tokenizer.unknown_id in tokens
-        return ["the tokenizer lacks a character, and gives its token for an unknown one"] * has_unknown
-
-    def encode(self, conversations: Sequence[Rendered]) -> list[Run]:
-        usual = [rendered.text for rendered in conversations if not rendered.has_aliases]
-        encodings = iter(self._tokenizer.markup_pipeline.encode_batch(usual, add_special_tokens=False))
-        runs = []
-        for rendered in conversations:
-            if rendered.has_aliases:
-                pipeline, real_ids = self._alias_pipeline
-                encoding = pipeline.encode(rendered.text, add_special_tokens=False)
-                ids = [real_ids.get(token_id, token_id) for token_id in encoding.ids]
-            else:
-                encoding = next(encodings)
-                ids = encoding.ids
-            runs.append(Run(np.array(ids, dtype=np.int32), _overlapping(encoding, rendered.trained_spans)))
-        return runs
 
     def _variables(self, chat: Chat, as_prompt: bool = False) -> dict[str, Any]:
         turns = [message.as_dict() for message in chat.messages]
@@ -169,11 +254,6 @@ class ChatFormat:
 
     def _fill(self, chat: Chat, as_prompt: bool = False) -> str:
         return sandbox.render(self._template, [self._variables(chat, as_prompt)])[0]
-
-    def _hiding_typed(self, chat: Chat) -> tuple[Chat, bool]:
-        if not any(map(self._tokenizer.spells_out_a_token, chat.texts())):
-            return chat, False
-        return chat.with_texts(partial(self._swap_special, kind="typed")), True
 
     def _outlines(self, chat: Chat) -> Iterator[Chat]:
         messages, response = chat.messages, self._response
@@ -193,9 +273,8 @@ class ChatFormat:
             *(remark for own in by_message.values() for remark in own),
             *self._omissions.of_variables(chat, text),
         ]
-        if has_typed:
-            return Rendered(*self._aliased_with_spans(text, spans), True, [*remarks, SPELLED_OUT], by_message)
-        return Rendered(text, spans, False, remarks, by_message)
+        rendered = Rendered(text, spans, False, remarks, by_message, by_index)
+        return self.showing_typed(rendered) if has_typed else rendered
 
     def _find_calls(self, chat: Chat, text: str) -> dict[int, Span]:
         """The trained turns that call tools, if the template shows that they do."""
@@ -218,9 +297,10 @@ class ChatFormat:
                 after, prompt = len(before), prompt.partition(mark)[2]
             # A call may end with a token of its own.
             stops = [self._end_of_turn, *self._tokenizer.special_pattern.findall(ending_there)[-1:]]
-            span = find_call(text, after, marks.sub("", prompt), re.compile(any_of(stops)))
-            if all(call["name"] in text[slice(*span)] for call in messages[turn].calls):
-                spans[turn] = span
+            with suppress(ResponsesLost):  # a template that shows no calls may have no end for their turn either
+                span = find_call(text, after, marks.sub("", prompt), re.compile(any_of(stops)))
+                if all(call["name"] in text[slice(*span)] for call in messages[turn].calls):
+                    spans[turn] = span
         return spans
 
     @cached_property
@@ -229,58 +309,24 @@ class ChatFormat:
 
     def _opening(self, chat: Chat) -> str:
         """What the template puts between the generation prompt and a response. The model must write that too."""
+        before, prompt = self._after_request(chat)
+        # A prompt may open a thought with "<think>\n", which a response without one closes at once, or never has.
+        return next((before.removeprefix(start) for start in (prompt, prompt.rstrip()) if before.startswith(start)), "")
+
+    def _after_request(self, chat: Chat) -> tuple[str, str]:
+        """What follows the request in `_exchange`'s two texts. Before it, they may differ in other ways."""
+        before, prompt = (text.rpartition(self._stand_in("request"))[2] for text in self._exchange(chat))
+        return before, prompt
+
+    def _exchange(self, chat: Chat) -> tuple[str, str]:
+        """The text before the response of one short exchange, and the prompt for it, under this chat's switches."""
         switches = {name: value for name, value in chat.variables.items() if isinstance(value, bool)}
-        if (key := json.dumps(switches)) not in self._openings:
+        if (key := json.dumps(switches)) not in self._exchanges:
             request, response = Message("user", self._stand_in("request")), Message("assistant", self._response)
             before = self._fill(Chat([request, response], switches)).partition(self._response)[0]
-            prompt = self._fill(Chat([request], switches), as_prompt=True)
-            has_none = self._is_first_reader or not before.startswith(prompt)  # a prompt may have an opened thought
-            self._openings[key] = "" if has_none else before.removeprefix(prompt)
-        return self._openings[key]
-
-    def _stand_in(self, name: str) -> str:
-        return f"<{self._nonce}{name}>"
-
-    def _swap_special(self, text: str, kind: str) -> str:
-        ids = self._tokenizer.special_tokens
-        return self._tokenizer.special_pattern.sub(lambda match: self._stand_in(f"{kind}{ids[match[0]]}"), text)
-
-    def _aliased(self, text: str) -> str:
-        return self._typed.sub(lambda match: self._added[int(match[1])].content, self._swap_special(text, "alias"))
-
-    def _aliased_with_spans(self, text: str, spans: Sequence[Span]) -> tuple[str, list[Span]]:
-        edges = [0, *(edge for span in spans for edge in span), len(text)]
-        parts = [self._aliased(text[start:stop]) for start, stop in pairwise(edges)]
-        moved = list(accumulate(map(len, parts[:-1])))
-        return "".join(parts), list(zip(moved[::2], moved[1::2], strict=True))
-
-    @cached_property
-    def _alias_pipeline(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """The pipeline, and the id for which each alias's id stands."""
-        pipeline = self._tokenizer.bare_pipeline(parse_special_tokens=False)
-        aliases = {
-            token_id: tokenizers.AddedToken(
-                self._stand_in(f"alias{token_id}"),
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
-            )
-            for token_id, token in self._added.items()
-            if token.special
-        }
-        pipeline.add_tokens(list(aliases.values()))
-        ids = {token.content: alias_id for alias_id, token in pipeline.get_added_tokens_decoder().items()}
-        return pipeline, {ids[alias.content]: token_id for token_id, alias in aliases.items()}
+            self._exchanges[key] = before, self._fill(Chat([request], switches), as_prompt=True)
+        return self._exchanges[key]
 
 
 def _is_response(message: Message) -> bool:
     return message.trained and not message.calls
-
-
-def _overlapping(encoding: tokenizers.Encoding, spans: Sequence[Span]) -> np.ndarray:
-    """For each token, whether any of its characters is in a span."""
-    mask = np.zeros(len(encoding), dtype=bool)
-    offsets = encoding.offsets
-    for start, stop in spans:
-        mask[bisect_right(offsets, start, key=itemgetter(1)) : bisect_left(offsets, stop, key=itemgetter(0))] = True
-    return mask

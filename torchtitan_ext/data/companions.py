@@ -14,7 +14,7 @@ COPIED_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.jso
 # These describe the source's own files or code, or are other spellings of what an export writes.
 _STALE_KEYS = {
     *("_from_model_config", "_name_or_path", "name_or_path", "transformers_version", "auto_map", "tokenizer_file"),
-    *("dtype", "rope_parameters", "is_local", "backend"),
+    *("dtype", "rope_parameters", "is_local", "local_files_only", "backend"),
 }
 
 
@@ -29,8 +29,17 @@ class Companions:
     def read(cls, folder: Path) -> "Companions":
         names = ("tokenizer_config.json", "generation_config.json", "config.json")
         tokenizer, generation, model = (lasting_settings(folder / name) for name in names)
+        # transformers reads this older file only if the settings do not list the added tokens, and ours do.
+        roles = read_settings(folder / "special_tokens_map.json")
+        tokenizer = {role: _token_texts(token) for role, token in roles.items()} | tokenizer
         files = {name: (folder / name).read_bytes() for name in COPIED_FILES if (folder / name).is_file()}
         return cls(tokenizer, generation, model if "model_type" in model else {}, files)
+
+
+def _token_texts(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return list(map(_token_texts, entry))
+    return entry.get("content", entry) if isinstance(entry, dict) else entry
 
 
 def lasting_settings(path: Path | None) -> dict[str, Any]:

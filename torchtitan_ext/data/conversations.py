@@ -1,14 +1,17 @@
 """A row in any of the usual layouts, as a conversation, with a remark on each part of it that is left out."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from torchtitan_ext.config.sections.data import OWN_TEMPLATE_VARIABLES
+from torchtitan_ext.data.json_values import JSON_DECODER, Number, decoded, is_empty
 from torchtitan_ext.data.messages import Chat, Message, map_texts
-from torchtitan_ext.data.records import JSON_DECODER, Number, Record, is_empty, lower_keys
-from torchtitan_ext.data.tool_calls import decoded, read_calls, read_tools
+from torchtitan_ext.data.records import Record, lower_keys
+from torchtitan_ext.data.tables import Respelled, Struct, WholeFloat, doubts, restored_row
+from torchtitan_ext.data.tool_calls import ARGUMENT_KEYS, are_listed_in, is_padded, read_calls, read_tools, wrapped
 from torchtitan_ext.errors import quoted
 
 # The names that are recognised without `data.columns`, by the part that the column plays.
@@ -33,6 +36,10 @@ _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the
 _CALL_KEYS = ("tool_calls", "function_call")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
+_TWO_TURNS = (
+    "a response follows another message of the assistant's, so a stop token comes between them. "
+    "Put a turn's text and all of its calls in one message"
+)
 
 # How other trainers mark a response that is only context: each key, and the value that says so.
 MARKS = dict.fromkeys(("weight", "train", "training", "trainable", "loss", "loss_mask"), False) | {"masked": True}
@@ -53,6 +60,19 @@ def find_columns(record: Record, column_map: Mapping[str, str]) -> tuple[dict[st
     return usual | mapped, set(mapped)
 
 
+def without_blank_synonyms(
+    record: Record, column_map: Mapping[str, str], more_synonyms: Sequence[Sequence[str]] = ()
+) -> Record:
+    """In a table of rows in several layouts, each row has the others' columns too, with nothing in them."""
+    named, fields = {theirs.lower() for theirs in column_map.values()}, dict(record.fields)
+    for names in (*_COLUMNS.values(), *more_synonyms):
+        present = [name for name in names if name in fields and name not in named]
+        blank = [name for name in present if is_empty(fields[name])]
+        for name in blank if len(blank) < len(present) else ():
+            del fields[name]
+    return replace(record, fields=fields)
+
+
 def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, str]:
     """Those of the row's layout."""
     columns, mapped = find_columns(record, column_map)
@@ -65,12 +85,21 @@ def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, s
     advice = 'Name yours with data.columns, such as ["prompt=question", "completion=answer"]'
     if "text" in record.fields:
         advice += ', or use training.dataset = "text" for plain text'
-    if "chosen" in columns:
+    if "chosen" in columns or record.fields.keys() & {"preferred_output", "rejected_response"}:
         advice += ', or use training.dataset = "preference" for pairs'
     raise record.error(
         'expected the columns "instruction" and "output", "prompt" and "completion", "messages" or "conversations", '
         f"but found {record.column_names()}. {advice}. In a CSV file, the very first row must be the header."
     )
+
+
+def role_of(message: Mapping[str, Any]) -> str | None:
+    return _ROLES.get(_speaker(message))
+
+
+def _speaker(message: Mapping[str, Any]) -> str:
+    entry = lower_keys(message)
+    return str(entry.get("role") or entry.get("from")).strip().lower()
 
 
 def conversation_of(record: Record, columns: Mapping[str, str]) -> list[Message]:
@@ -80,23 +109,52 @@ def conversation_of(record: Record, columns: Mapping[str, str]) -> list[Message]
 class Conversation:
     """Columns are taken out of `unread` as they are used, so that none can be passed over unremarked."""
 
-    def __init__(self, record: Record, columns: Mapping[str, str], is_first_reader: bool = False) -> None:
-        self._record, self._columns, self._is_first_reader = record, columns, is_first_reader
+    _ARGUMENT_KEYS: tuple[str, ...] = ARGUMENT_KEYS
+    _TEXT_KEYS: tuple[str, ...] = ("text", "value")  # of a part of a message
+
+    def __init__(self, record: Record, columns: Mapping[str, str]) -> None:
+        record = self._unpadded(record)
+        self._record, self._columns = record, columns
         self.unread = dict(record.fields)
         self.remarks: list[str] = []
         self.messages = self._turns()
         self._add_system_column()
-        self.chat = Chat(self.messages, {} if is_first_reader else self._take_variables())
-        if self.unread and not is_first_reader:
+        self.chat = self._in_usual_form(Chat(self.messages, self._take_variables()))
+        self.messages = list(self.chat.messages)
+        if any(before.role == "assistant" and message.trained for before, message in pairwise(self.messages)):
+            self.remarks.append(_TWO_TURNS)
+        if self.unread:
             self._refuse_other_kinds_of_data()
         self.remarks += record.remarks_on(self.unread)
+
+    def _unpadded(self, record: Record) -> Record:
+        """A table that is saved as JSON keeps its nulls."""
+        return replace(record, fields=restored_row(record.fields, {})) if is_padded(record.fields) else record
+
+    def _in_usual_form(self, chat: Chat) -> Chat:
+        """The chat with its tools as templates expect them, and with none of the null keys that a table adds."""
+        if not (chat.variables or any(message.extras for message in chat.messages)):
+            return chat
+        variables = dict(chat.variables)
+        tools = read_tools(self._record, variables.pop("tools", []), "tools")
+        if tools and not are_listed_in("".join(m.content for m in chat.messages if m.role == "system"), tools):
+            variables["tools"] = list(map(wrapped, tools))
+        present = [replace(m, extras={key: x for key, x in m.extras.items() if x is not None}) for m in chat.messages]
+        return Chat(present, variables)
+
+    def _decode(self, text: str) -> Any:
+        return JSON_DECODER.decode(text)
 
     def _take(self, part: str) -> Any:
         self.unread.pop(self._columns[part], None)
         return self._record.fields[self._columns[part]]
 
     def _take_text(self, part: str) -> str:
-        return self._record.text(self._take(part), self._columns[part]) if part in self._columns else ""
+        return self._text(self._take(part), self._columns[part]) if part in self._columns else ""
+
+    def _text(self, value: Any, name: str) -> str:
+        self.remarks += [value.remark] if isinstance(value, Respelled) else []
+        return self._record.text(value, name)
 
     def _turns(self) -> list[Message]:
         if "messages" in self._columns:
@@ -108,6 +166,8 @@ class Conversation:
             prompt = [*self._take_history(), Message("user", request)]
         if self._holds_messages("completion"):
             return prompt + self._take_messages("completion")
+        if "completion" not in self._columns:  # a prompt that is yet to be answered
+            return prompt
         return [*prompt, Message("assistant", self._take_text("completion"), trained=True)]
 
     def _take_variables(self) -> dict[str, Any]:
@@ -120,11 +180,11 @@ class Conversation:
         return self._checked(variables, "the tools")
 
     def _holds_messages(self, part: str) -> bool:
-        return isinstance(self._record.fields[self._columns[part]], list)
+        return part in self._columns and isinstance(self._record.fields[self._columns[part]], list)
 
     def _take_history(self) -> list[Message]:
         """Earlier turns, as pairs or as messages. Any other column of that name is left unread."""
-        history = None if self._is_first_reader else _as_list(self.unread.get("history"))
+        history = _as_list(self.unread.get("history"))
         if history is None:
             return []
         if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
@@ -133,7 +193,7 @@ class Conversation:
         if not all(isinstance(entry, Mapping) for entry in history):
             return []
         del self.unread["history"]
-        return [self._message(entry, number) for number, entry in enumerate(history, start=1)]
+        return self._messages(history)
 
     def _add_system_column(self) -> None:
         if "system" not in self._columns:
@@ -164,17 +224,37 @@ class Conversation:
                 del self.unread[column]
 
     def _take_messages(self, part: str) -> list[Message]:
-        entries = _as_list(self._take(part) or [], json.loads if self._is_first_reader else JSON_DECODER.decode)
+        entries = _as_list(self._take(part) or [], self._decode)
         if entries is None or not all(isinstance(entry, Mapping) for entry in entries):
             example = '[{"role": ..., "content": ...}]'
             raise self._record.error(f'"{self._columns[part]}" must be a JSON list of messages, such as {example}.')
-        return [self._message(entry, number) for number, entry in enumerate(entries, start=1)]
+        return self._messages(entries)
+
+    def _messages(self, entries: Sequence[Mapping[str, Any]]) -> list[Message]:
+        return self._joined([self._message(entry, number) for number, entry in enumerate(entries, start=1)], entries)
+
+    def _joined(self, messages: list[Message], entries: Sequence[Mapping[str, Any]]) -> list[Message]:
+        """A message that is only a call belongs to the assistant's turn before it, or the model would learn to stop."""
+        turns: list[Message] = []
+        for message, entry in zip(messages, entries, strict=True):
+            if not (message.calls and _speaker(entry) in _CALLING_ROLES and turns and turns[-1].role == "assistant"):
+                turns.append(message)
+                continue
+            turn = turns.pop()
+            own = {key: value for key, value in turn.extras.items() if not is_empty(value)}
+            calls = [*own.pop("tool_calls", ()), *message.extras["tool_calls"]]
+            self.remarks += unread_keys({k: x for k, x in message.extras.items() if own.get(k, x) != x}, "a call")
+            if turn.trained != message.trained:
+                self.remarks.append("a turn's text or one of its calls is marked as context, so all of the turn is")
+            extras = {**message.extras, **own, "tool_calls": calls}
+            turns.append(Message(turn.role, turn.content, turn.trained and message.trained, extras))
+        return turns
 
     def _message(self, written: Mapping[str, Any], number: int) -> Message:
         record, entry = self._record, lower_keys(written)
         calls = [call for key in _CALL_KEYS for call in self._calls(entry.pop(key, None), number)]
         for role_key, content_key in (("role", "content"), ("from", "value")):
-            if role_key in entry and (calls or content_key in entry):
+            if entry.get(role_key) is not None and (calls or content_key in entry or isinstance(written, Struct)):
                 break
         else:
             raise record.error(f'message {number} needs "role" and "content", or "from" and "value".')
@@ -185,21 +265,22 @@ class Conversation:
                 f'message {number} has the role {quoted(speaker)}. Use "system", "user", "assistant" or "tool".'
             )
         if speaker.strip().lower() in _CALLING_ROLES:
-            calls, content = [*calls, *read_calls(record, content, number)], None
+            calls, content = [*calls, *read_calls(record, content, number, self._ARGUMENT_KEYS)], None
         if calls and role != "assistant":
             raise record.error(f'message {number} calls a tool, but its role is {quoted(speaker)}. Use "assistant".')
         if role == "tool" and _is_structured(content):
-            content = json.dumps(self._checked(content, f"message {number}"), ensure_ascii=False, default=str)
+            result = self._checked(content, f"message {number}", has_own_order=True)
+            content = json.dumps(result, ensure_ascii=False, default=str)
         text, is_trained = self._content(content, content_key, number), self._is_trained(role, entry)
         own_calls = {"tool_calls": self._checked(calls, f"message {number}")} if calls else {}
         return Message(role, text, is_trained, self._extras(entry, written, number) | own_calls)
 
     def _calls(self, value: Any, number: int) -> list[dict[str, Any]]:
-        return [] if is_empty(value) else read_calls(self._record, value, number)
+        return [] if is_empty(value) else read_calls(self._record, value, number, self._ARGUMENT_KEYS)
 
     def _content(self, content: Any, key: str, number: int) -> str:
         if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
-            return self._record.text(content, key)
+            return self._text(content, key)
         texts = []
         for part in map(dict, content):
             if (kind := part.pop("type", None)) != "text":
@@ -207,14 +288,12 @@ class Conversation:
                     f'message {number} has a part of type {quoted(str(kind))}, and only "text" can be trained. '
                     "Remove such rows."
                 )
-            name = "value" if is_empty(part.get("text")) and not self._is_first_reader else "text"
+            name = next((key for key in self._TEXT_KEYS if not is_empty(part.get(key))), self._TEXT_KEYS[-1])
             texts.append(self._record.text(part.pop(name, None), name))
-            self.remarks += _unread_keys(part, "a part of a message")
+            self.remarks += unread_keys(part, "a part of a message")
         return "".join(texts)
 
     def _is_trained(self, role: str, entry: dict[str, Any]) -> bool:
-        if self._is_first_reader:
-            return role == "assistant" and entry.pop("weight", None) not in (0, "0", "0.0")
         is_trained = role == "assistant"
         for key, if_left_out in MARKS.items():
             if is_empty(value := entry.get(key)):
@@ -233,18 +312,17 @@ class Conversation:
         if not entry:
             return {}
         record = self._record
-        if self._is_first_reader:
-            self.remarks += _unread_keys(entry, "a message")
-            return {}
         if media := [key for key in _MEDIA if not is_empty(entry.get(key))]:
             raise record.error(f'message {number} has "{media[0]}", but only text can be trained. Remove such rows.')
         spellings = {str(key).strip().lower(): key for key in written}
         extras = {spellings.get(key, key): value for key, value in entry.items()}
-        self.remarks += _unread_keys({key: extras.pop(key, None) for key in ("role", "content")}, "a message")
-        return self._checked(extras, f"message {number}")
+        self.remarks += unread_keys({key: extras.pop(key, None) for key in ("role", "content")}, "a message")
+        marks = {key: extras.pop(key) for key in list(extras) if key in MARKS and isinstance(extras[key], WholeFloat)}
+        return self._checked(extras, f"message {number}") | {key: int(mark) for key, mark in marks.items()}
 
-    def _checked(self, value: Any, name: str) -> Any:
+    def _checked(self, value: Any, name: str, has_own_order: bool = False) -> Any:
         """With its numbers as numbers."""
+        self.remarks += doubts(value, has_own_order)
         record = self._record
         return map_texts(value, lambda x: json.loads(x[:1000]) if isinstance(x, Number) else record.text(x, name))
 
@@ -256,7 +334,7 @@ def _is_structured(content: Any) -> bool:
     return isinstance(content, Mapping)
 
 
-def _unread_keys(entry: Mapping[str, Any], of_what: str) -> list[str]:
+def unread_keys(entry: Mapping[str, Any], of_what: str) -> list[str]:
     return [f"the key {quoted(key)} of {of_what} is not read" for key, value in entry.items() if not is_empty(value)]
 
 
@@ -266,4 +344,4 @@ def _as_list(value: Any, decode: Callable[[str], Any] = JSON_DECODER.decode) -> 
             value = decode(value)
         except (ValueError, RecursionError):
             return None
-    return list(value) if isinstance(value, list | tuple) else None
+    return list(map(decoded, value)) if isinstance(value, list | tuple) else None

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -17,7 +17,8 @@ from torchtitan_ext.data.corpus import Corpus, Document, Shard
 from torchtitan_ext.data.examples import MAX_ROW_CHARS
 from torchtitan_ext.data.files import WatchedFiles, format_suffix, text_chunks
 from torchtitan_ext.data.hub import hub_shards, is_hub_name
-from torchtitan_ext.data.records import RECORD_SUFFIXES, Record, read_records
+from torchtitan_ext.data.readers import reader_for
+from torchtitan_ext.data.records import RECORD_SUFFIXES, Record
 from torchtitan_ext.data.selection import Purpose, Selection, select_files
 from torchtitan_ext.errors import UserError
 
@@ -57,7 +58,7 @@ def hub_name(options: DataOptions, outside: Mapping[str, DatasetFactory]) -> str
 def find_dataset(
     options: DataOptions, outside: Mapping[str, DatasetFactory], purpose: Purpose | None = None
 ) -> Corpus | Chats:
-    purpose = replace(purpose or Purpose(), is_first_reader=options.is_first_reader)
+    purpose = reader_for(options).purpose(**vars(purpose or Purpose()))
     name, location = options.dataset, options.dataset_path
     is_on_hub = name not in outside and is_hub_name(location or "")
     if not is_on_hub and (options.hub_split != "train" or (options.hub_config and name not in _C4_SPLITS)):
@@ -103,7 +104,7 @@ def _text(location: str, options: DataOptions, purpose: Purpose) -> Corpus:
     def documents(path: Path) -> Iterable[Document]:
         if format_suffix(path) not in RECORD_SUFFIXES:
             return [files.watching(path, _plain_text(path, account))]
-        records = read_records(path, options.max_row_chars or MAX_DOCUMENT_ROW_CHARS, options.is_first_reader)
+        records = reader_for(options).read_records(path, options.max_row_chars or MAX_DOCUMENT_ROW_CHARS)
         return _documents(lambda: files.watching(path, records), options, account)
 
     shards = [partial(documents, path) for path in selection.files]
@@ -127,7 +128,7 @@ def _mistaken_for_text(path: Path, head: str) -> str | None:
 
 
 def _hub_text(name: str, config: str | None, split: str, options: DataOptions) -> Corpus:
-    readers, account = hub_shards(name, config, split, options.hub_revision), Account()
+    readers, account = hub_shards(name, config, split, options.hub_revision, reader_for(options).restore), Account()
     fingerprint = _stream_fingerprint([partial(_documents, read, options, Account()) for read in readers])
     shards = [partial(_documents, read, options, account) for read in readers]
     return Corpus(f"{name} ({split})", shards, fingerprint, countable=False, account=account)
@@ -147,11 +148,12 @@ def _documents(read: Callable[[], Iterable[Record]], options: DataOptions, accou
 
 
 def _chats(location: str, options: DataOptions, purpose: Purpose) -> Chats:
+    reader = reader_for(options)
     if is_hub_name(location):
-        shards = hub_shards(location, options.hub_config, options.hub_split, options.hub_revision)
+        shards = hub_shards(location, options.hub_config, options.hub_split, options.hub_revision, reader.restore)
         return Chats(f"{location} ({options.hub_split})", (record for read in shards for record in read()))
     selection, max_chars = select_files(location, RECORD_SUFFIXES, purpose), options.max_row_chars or MAX_ROW_CHARS
-    records = (record for path in selection.files for record in read_records(path, max_chars, options.is_first_reader))
+    records = (record for path in selection.files for record in reader.read_records(path, max_chars))
     return Chats(_name(location, selection.files), records, selection)
 
 

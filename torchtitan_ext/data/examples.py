@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -11,23 +11,29 @@ import numpy as np
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.account import Account
+from torchtitan_ext.data.cells import with_json_cells, with_message_lists
 from torchtitan_ext.data.chat import ChatFormat, Rendered
-from torchtitan_ext.data.conversations import Conversation, choose_columns
-from torchtitan_ext.data.earlier_turns import examples_of
+from torchtitan_ext.data.chat_encoding import CHARS_PER_TURN
+from torchtitan_ext.data.conversations import Conversation, choose_columns, without_blank_synonyms
+from torchtitan_ext.data.earlier_turns import render_examples
 from torchtitan_ext.data.messages import Chat
-from torchtitan_ext.data.order import Row, Run
+from torchtitan_ext.data.order import Row, Run, in_groups
 from torchtitan_ext.data.records import Record, too_long
 from torchtitan_ext.errors import UserError
 
 MAX_ROW_CHARS = 1_000_000
 _ROWS_PER_CALL, _CHARS_PER_CALL = 256, 1 << 18  # the tokenizer holds over a hundred bytes for each character
-_CHARS_PER_TURN = 50  # that a template adds, roughly
+_EXCHANGE: list[tuple[str, object]] = [("user", {}), ("assistant", {})]
 _NO_RESPONSE = "no response, or an empty one"
-_NO_PROMPT = "no prompt"
+NO_PROMPT = "no prompt"
 _PROMPT_TOO_LONG = "the prompt alone fills the sequence"
 TOO_LONG = "longer than a sequence"
 _NOTHING_SHOWN = "the chat template shows none of its responses"
 _TAIL_IS_CUT = "what follows the last response does not fit in the sequence, and is cut"
+_STRADDLES = (
+    "one token spans the end of a prompt and the start of its response, so inference gives that prompt other tokens. "
+    "Strip the response, or end the generation prompt with a line break"
+)
 
 
 @dataclass
@@ -66,18 +72,21 @@ class Examples:
     """All the tokens in one array, four bytes each. A trained token is stored with its bits inverted."""
 
     runs_per_example = 1
+    conversation = Conversation
 
     def __init__(self, records: Iterable[Record], chat: ChatFormat, options: DataOptions, seq_len: int) -> None:
         self._tokens, self._offsets = array("i"), array("q", [0])
         self._format, self._options, self._seq_len = chat, options, seq_len
         self.tally = Tally()
-        for group in _groups(row for record in records if (row := self._counted(record))):
+        for group in in_groups(filter(None, map(self._counted, records)), _size_of, _CHARS_PER_CALL):
             by_row = self._render(group)
             runs = iter(chat.encode([rendered for own in by_row for rendered in own]))
             for row, own in zip(group, by_row, strict=True):
                 own_runs = list(islice(runs, len(own)))
                 for rendered, run in zip(own, own_runs, strict=True):
                     row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
+                row.remarks += [_STRADDLES] * any(run.straddles for run in own_runs)
+                row.remarks = list(map(chat.advising, row.remarks))
                 self._add(row, own_runs)
 
     def __len__(self) -> int:
@@ -102,7 +111,7 @@ class Examples:
     def _counted(self, record: Record) -> ReadRow | None:
         self.tally.rows += 1
         try:
-            chats, remarks, unread = self._read(record)
+            chats, remarks, unread = self._read(self._in_usual_layout(record))
         except RecursionError:
             raise record.error("this row is nested too deeply to be read. Remove it.") from None
         self.tally.unused_columns.update(unread)
@@ -116,18 +125,23 @@ class Examples:
             return None
         return ReadRow(record.where, chats, chars, remarks)
 
+    def _in_usual_layout(self, record: Record) -> Record:
+        column_map = self._options.column_map
+        return with_json_cells(without_blank_synonyms(record, column_map), column_map)
+
     def _read(self, record: Record) -> tuple[Sequence[Chat], list[str], Iterable[str]]:
         """With the remarks on it, and the columns that are not read."""
-        options = self._options
-        conversation = Conversation(record, choose_columns(record, options.column_map), options.is_first_reader)
-        return [conversation.chat], conversation.remarks, conversation.unread
+        columns = choose_columns(record, self._options.column_map)
+        record, remarks = with_message_lists(record, columns)
+        conversation = self.conversation(record, columns)
+        return [conversation.chat], conversation.remarks + remarks, conversation.unread
 
     def _nothing_to_learn(self, chat: Chat) -> str | None:
         responses = [message.content.strip() or message.calls for message in chat.messages if message.trained]
         if not responses or not all(responses):
             return _NO_RESPONSE
         if not any(message.content.strip() for message in chat.messages if message.role != "assistant"):
-            return _NO_PROMPT
+            return NO_PROMPT
         return None
 
     def _render(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
@@ -135,15 +149,24 @@ class Examples:
             return self._render_together(rows)
         except UserError as error:
             if len(rows) == 1:
-                raise UserError(f"{rows[0].where}: {error}") from None
+                raise UserError(f"{rows[0].where}: {self._format.advising(str(error))}") from None
         return [own for row in rows for own in self._render([row])]  # to find the row that is at fault
 
     def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
-        chats = [row.chats[0] for row in rows]
-        wholes = zip(chats, self._format.render_all(chats), strict=True)
-        if self._options.is_first_reader:
-            return [[whole] for _, whole in wholes]
-        return [examples_of(chat, whole, self._format) for chat, whole in wholes]
+        return self._rendered([row.chats[0] for row in rows])
+
+    def _rendered(self, chats: Sequence[Chat]) -> list[list[Rendered]]:
+        if self._options.apply_chat_template:
+            return self._examples_of(chats)
+        if any(chat.variables or [(m.role, m.extras) for m in chat.messages] != _EXCHANGE for chat in chats):
+            raise UserError(
+                "this row has more than a prompt and a response as text, which only a chat template can show. "
+                "Remove data.apply_chat_template = false, or write all of it into the prompt."
+            )
+        return [[self._format.as_written(*(message.content for message in chat.messages))] for chat in chats]
+
+    def _examples_of(self, chats: Sequence[Chat]) -> list[list[Rendered]]:
+        return render_examples(chats, self._format, self._seq_len + 1)
 
     def _add(self, row: ReadRow, runs: Sequence[Run]) -> None:
         max_tokens, may_cut = self._seq_len + 1, self._options.long_examples == "cut"
@@ -170,12 +193,6 @@ class Examples:
         self._offsets.append(len(self._tokens))
 
 
-def _groups(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
-    group, chars = [], 0
-    for row in rows:
-        group.append(row)
-        chars += row.chars + _CHARS_PER_TURN * sum(len(chat.messages) for chat in row.chats)
-        if chars >= _CHARS_PER_CALL or len(group) == _ROWS_PER_CALL:
-            yield group
-            group, chars = [], 0
-    yield group
+def _size_of(row: ReadRow) -> int:
+    chars = row.chars + CHARS_PER_TURN * sum(len(chat.messages) for chat in row.chats)
+    return max(chars, _CHARS_PER_CALL // _ROWS_PER_CALL)

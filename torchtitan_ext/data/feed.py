@@ -4,9 +4,11 @@ Every rank works out the whole step's rows and keeps its share. So no collective
 not depend on the number of ranks.
 """
 
+import hashlib
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,8 +24,11 @@ from torchtitan_ext.data.opening import open_held_out, open_training
 from torchtitan_ext.data.order import Order, Position, Row
 from torchtitan_ext.data.packing import ExampleOrder
 from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.windows import TextOrder
+from torchtitan_ext.errors import UserError
 
 _NEXT_IS_UNREADABLE = "next_is_unreadable"
+_FINGERPRINT_TOKENS = 1 << 21  # of held-out data; beyond them, its files stand for it
 _PATIENCE_SECONDS = 5  # of a save, to learn whether the next batch can be read
 
 
@@ -154,6 +159,20 @@ class HeldOut:
     def __iter__(self) -> Iterator[Batch]:
         for name, part in _parts(self.order).items():
             yield from islice(self.share.one_pass(part, name), self.max_batches)
+
+    def fingerprint(self) -> str:
+        """A hash of the tokens that are scored, which does not depend on the files that they come from."""
+        facts: list[object] = []
+        wanted = self.max_batches and self.max_batches * self.share.rows_per_step
+        for part in _parts(self.order).values():
+            is_stream = isinstance(part, TextOrder) and not part.corpus.countable
+            most = 0 if is_stream else _FINGERPRINT_TOKENS // self.share.seq_len
+            rows: list[list[int]] = []
+            with suppress(UserError):  # the first validation meets a bad row too, and the run can then save
+                rows += ([run.id for run in row] for row in islice(part.one_pass(), min(most, wanted or most)))
+            facts += [run for row in rows for run in row]
+            facts += [part.identity(), self.share.seq_len, wanted] if len(rows) == most else []
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _parts(order: Order) -> Mapping[str, Order]:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.data.files import format_suffix
-from torchtitan_ext.data.records import RECORD_SUFFIXES, Record
+from torchtitan_ext.data.records import RECORD_SUFFIXES, Record, RowRestorer
+from torchtitan_ext.data.tables import restored_row
 from torchtitan_ext.errors import UserError, optional_import
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def _downloaded(name: str, revision: str | None) -> Path:
 
 
 def hub_shards(
-    name: str, config: str | None, split: str, revision: str | None = None
+    name: str, config: str | None, split: str, revision: str | None = None, restore: RowRestorer = restored_row
 ) -> list[Callable[[], Iterator[Record]]]:
     """A reader for each of the data set's files, so that a resumed run need not download those before."""
     datasets = optional_import("datasets", f"{name} is not a local path, and a hub data set", "datasets")
@@ -71,11 +72,13 @@ def hub_shards(
             dataset = datasets.load_dataset(name, config, split=split, streaming=True, revision=revision)
     except Exception as error:  # the errors of datasets, fsspec, pyarrow and the HTTP client share no base
         raise _explained(name, error) from None
+    types = {field.name: field.type for field in dataset.features.arrow_schema} if dataset.features else {}
 
     def read(shard: int) -> Iterator[Record]:
         rows = _through_outages(name, lambda: iter(dataset.shard(dataset.num_shards, shard)))
         for number, row in enumerate(rows, start=1):
-            yield Record.of(f"{name}, file {shard + 1} of the {split} split, row {number}", row)
+            where = f"{name}, file {shard + 1} of the {split} split, row {number}"
+            yield Record.of(where, restore(row, types, is_decoded=True))
 
     return [partial(read, shard) for shard in range(dataset.num_shards)]
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torchtitan_ext.data.conversations import MARKS
+from torchtitan_ext.data.json_values import is_empty
 from torchtitan_ext.data.messages import Chat, Message, texts_in
-from torchtitan_ext.data.records import is_empty
 from torchtitan_ext.data.responses import Span
+from torchtitan_ext.data.templates import TO_PLAIN
 from torchtitan_ext.errors import UserError, quoted
 
-_TO_KEEP_IT = "To keep it, set data.chat_template to `plain`, or to a template of your own"
+_TO_KEEP_IT = f"To keep it, set {TO_PLAIN}, or to a template of your own"
 _BOOKKEEPING = {"tool": ("tool_call_id", "name")}  # it says which call a result answers, as their order does
 
 CALLS_NOT_SHOWN = f"the chat template does not show tool calls, so a turn that has one is not trained. {_TO_KEEP_IT}"

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
-from torchtitan_ext.data.chat import ChatFormat, template_for
+from torchtitan_ext.data.chat import template_for
 from torchtitan_ext.data.corpus import Corpus, piece_readers, split_off_head
 from torchtitan_ext.data.datasets import Chats, DatasetFactory, find_dataset
-from torchtitan_ext.data.examples import Examples, Tally
+from torchtitan_ext.data.examples import Tally
 from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.order import Order
 from torchtitan_ext.data.packing import ExampleOrder
-from torchtitan_ext.data.pairs import Pairs
+from torchtitan_ext.data.readers import reader_for
 from torchtitan_ext.data.records import Record
 from torchtitan_ext.data.selection import Purpose
 from torchtitan_ext.data.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ def _open(
             logger.info("%s", note)
         for warning in dataset.selection.warnings:
             logger.warning("%s", warning)
-    if options.parse_special_tokens:
+    if options.reads_special_tokens if isinstance(dataset, Chats) else options.parse_special_tokens:
         tokenizer = replace(tokenizer, parses_special_tokens=True)
     shuffle = not held_out and (isinstance(dataset, Chats) if options.shuffle is None else options.shuffle)
     name = dataset.name + (" (held out)" if held_out else " (less what is held out)" if split_ratio else "")
@@ -103,22 +103,23 @@ def _open(
             readers = head if held_out else rest
         return TextOrder(replace(dataset, name=name), readers, tokenizer, seq_len, shuffle, seed)
 
-    chat = ChatFormat(
-        tokenizer, template_for(tokenizer, options), options.is_first_reader, options.chat_template_kwargs
-    )
+    reader = reader_for(options)
+    chat = reader.chat_format(tokenizer, template_for(tokenizer, options), options.chat_template_kwargs)
     for variable in () if held_out else chat.unread_variables:
         logger.warning(
             "data.chat_template_kwargs: %s has no effect, since the chat template does not read it.", variable
         )
     records = _side(dataset.records, split_ratio, held_out) if split_ratio else dataset.records
-    examples = (Pairs if options.has_pairs else Examples)(track(records, "Tokenizing rows"), chat, options, seq_len)
+    kind = reader.pairs if options.has_pairs else reader.examples
+    examples = kind(track(records, "Tokenizing rows"), chat, options, seq_len)
     if not examples:
         raise _nothing_left(name, examples.tally, "validation.seq_len" if held_out else "training.seq_len")
     if losses := examples.tally.losses():
         logger.warning("Of the %s rows of %s: %s.", f"{examples.tally.rows:,}", name, "; ".join(losses))
     examples.tally.account.warn(name)
     template_name = _template_name(tokenizer, options)
-    return ExampleOrder(name, examples, seq_len, shuffle, seed, options.packing, template_name, chat.marker_token_ids)
+    markers = chat.marker_token_ids if options.apply_chat_template else ()
+    return ExampleOrder(name, examples, seq_len, shuffle, seed, options.packing, template_name, markers)
 
 
 def _survey(corpus: Corpus, checks_all: bool) -> None:
@@ -160,6 +161,8 @@ def _nothing_left(name: str, tally: Tally, length_key: str) -> UserError:
 
 
 def _template_name(tokenizer: Tokenizer, options: DataOptions) -> str:
+    if not options.apply_chat_template:
+        return "none"
     if options.chat_template is not None:
         return "data.chat_template" if "{{" in options.chat_template else options.chat_template
     return "the model's own" if tokenizer.chat_template else "plain, since the model has none"

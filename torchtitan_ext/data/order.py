@@ -1,11 +1,13 @@
 """What text and examples have in common: an endless, resumable order of sequences."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 Position = dict[str, int]  # empty at the start
 
@@ -16,6 +18,7 @@ class Run:
 
     tokens: np.ndarray
     trained: np.ndarray  # for each token, whether the model learns to predict it
+    straddles: bool = False  # one token holds both the end of a prompt and the beginning of its response
 
     @property
     def id(self) -> int:
@@ -51,3 +54,15 @@ class Order(Protocol):
 def permutation(count: int, *seeds: int) -> list[int]:
     # numpy freezes the streams of its bit generators, but not what `Generator.permutation` makes of them.
     return np.argsort(np.random.PCG64(seeds).random_raw(count), kind="stable").tolist()
+
+
+def in_groups(items: Iterable[T], size_of: Callable[[T], int], full_size: int) -> Iterator[list[T]]:
+    """The items in order, as groups. A group ends with the item that brings it to `full_size`."""
+    group, size = [], 0
+    for item in items:
+        group.append(item)
+        if (size := size + size_of(item)) >= full_size:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -57,7 +57,7 @@ class ExampleOrder:
     def description(self) -> str:
         tally, kind = self.examples.tally, "examples" if self.examples.runs_per_example == 1 else "pairs"
         if tally.split:
-            kind += f" ({tally.split:,} rows give several, since the template shortens their earlier turns)"
+            kind += f" ({tally.split:,} rows give several, since the template changes their earlier turns)"
         return (
             f"{self.name}: {len(self.examples):,} {kind} with {tally.trained_tokens:,} trained tokens, "
             f"{'packed into' if self.packed else 'in'} {self.rows_in_first_epoch:,} sequences of {self.seq_len:,} "

@@ -4,13 +4,15 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from torchtitan_ext.data.files import format_suffix, open_text
+from torchtitan_ext.data.json_values import JSON_DECODER, is_empty, keeping_repeats
+from torchtitan_ext.data.tables import restored_row
 from torchtitan_ext.errors import UserError, optional_import, quoted
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -24,19 +26,7 @@ _WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[
 _PANDAS_TABLE = re.compile(r'\{\s*(?:(?P<by_row>"\d+"\s*:\s*\{)|"[^"]*"\s*:\s*\{\s*"\d+"\s*:)')
 
 
-class Number(str):
-    """A JSON number as it was spelled, so that 2.50 as an answer is the same as in a CSV file."""
-
-
-def _keeping_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The last of a key's values counts, as everywhere. The others get names by which they can be reported."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        fields |= {f"{key} (repeated)": value for key, value in pairs if not is_empty(value) and value != fields[key]}
-    return fields
-
-
-JSON_DECODER = json.JSONDecoder(object_pairs_hook=_keeping_repeats, parse_int=Number, parse_float=Number, strict=False)
+RowRestorer = Callable[..., dict[str, Any]]  # as `restored_row`
 
 
 @dataclass(frozen=True)
@@ -75,14 +65,7 @@ class Record:
 
 
 def lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return _keeping_repeats([(str(name).strip().lower(), value) for name, value in fields.items()])
-
-
-def is_empty(value: Any) -> bool:
-    """Whether nothing is lost with it. Tables fill what a row lacks with null, NaN or nothing."""
-    if isinstance(value, str):
-        return not value.strip()
-    return not value if isinstance(value, list | tuple | dict) else value is None or value != value
+    return keeping_repeats([(str(name).strip().lower(), value) for name, value in fields.items()])
 
 
 def too_long(where: str, max_chars: int) -> UserError:
@@ -92,10 +75,12 @@ def too_long(where: str, max_chars: int) -> UserError:
     )
 
 
-def read_records(path: Path, max_chars: int, is_first_reader: bool = False) -> Iterator[Record]:
+def read_records(
+    path: Path, max_chars: int, *, csv_reader: "type[CsvReader] | None" = None, restore: RowRestorer = restored_row
+) -> Iterator[Record]:
     suffix = format_suffix(path)
     if suffix in (".parquet", ".arrow"):
-        yield from _table_records(path, suffix)
+        yield from _table_records(path, suffix, restore)
         return
     with open_text(path) as file:
         looks_like_json = file.read(256).lstrip().startswith(("{", "["))
@@ -103,7 +88,7 @@ def read_records(path: Path, max_chars: int, is_first_reader: bool = False) -> I
         if suffix in _JSON_SUFFIXES or (suffix not in RECORD_SUFFIXES and looks_like_json):
             yield from _JsonReader(file, path, max_chars)
         else:
-            yield from _CsvReader(file, path, max_chars, is_first_reader)
+            yield from (csv_reader or CsvReader)(file, path, max_chars)
 
 
 class _JsonReader:
@@ -185,11 +170,11 @@ class _JsonReader:
         return fields
 
 
-class _CsvReader:
+class CsvReader:
     """The first row names the columns, and shows the delimiter."""
 
-    def __init__(self, file: TextIO, path: Path, max_chars: int, is_first_reader: bool) -> None:
-        self.file, self.path, self.max_chars, self.is_first_reader = file, path, max_chars, is_first_reader
+    def __init__(self, file: TextIO, path: Path, max_chars: int) -> None:
+        self.file, self.path, self.max_chars = file, path, max_chars
         self.lines_read, self.row_line, self.row_chars = 0, 1, 0
 
     def __iter__(self) -> Iterator[Record]:
@@ -197,9 +182,8 @@ class _CsvReader:
         header = _as_names(next(rows, []))
         if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
             raise UserError(f"{self._where}: two columns are called {quoted(twice)}. Rename one.")
-        # Spreadsheets pad every row. A cell in that padding has slipped there, past a delimiter that was not quoted.
         named = max((number for number, name in enumerate(header, start=1) if name), default=0)
-        width = len(header) if self.is_first_reader else named
+        width = self._width(header, named)
         columns = [name or f"unnamed {number}" for number, name in enumerate(header, start=1)][:width]
         for cells in rows:
             names = _as_names(cells)
@@ -211,6 +195,10 @@ class _CsvReader:
                 )
             if names != header:  # files that were concatenated repeat it
                 yield Record(self._where, dict(zip(columns, cells, strict=False)))
+
+    def _width(self, header: Sequence[str], named: int) -> int:
+        """Spreadsheets pad every row. A cell in that padding has slipped there, past a delimiter without quotes."""
+        return named
 
     @property
     def _where(self) -> str:
@@ -251,12 +239,13 @@ def _as_names(cells: list[str]) -> list[str]:
     return [cell.strip("\ufeff \t").lower() for cell in cells]
 
 
-def _table_records(path: Path, suffix: str) -> Iterator[Record]:
+def _table_records(path: Path, suffix: str, restore: RowRestorer) -> Iterator[Record]:
     pyarrow = optional_import("pyarrow", f"Reading {path}", "datasets")
     try:
         batches = _parquet_batches(path) if suffix == ".parquet" else _arrow_batches(path)
         slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-        for number, row in enumerate((row for part in slices for row in part.to_pylist()), start=1):
+        typed = ((part.to_pylist(), {field.name: field.type for field in part.schema}) for part in slices)
+        for number, row in enumerate((restore(row, types) for rows, types in typed for row in rows), start=1):
             yield Record.of(f"{path}, row {number}", row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as {suffix[1:].capitalize()}: {error}") from None

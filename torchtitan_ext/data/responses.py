@@ -18,6 +18,11 @@ _LOST = f"the responses cannot be found in what the chat template makes of them.
 Span = tuple[int, int]
 
 
+class ResponsesLost(UserError):
+    def __init__(self, message: str = _LOST) -> None:
+        super().__init__(message)
+
+
 def find_responses(
     text: str, responses: Sequence[str], gaps: Sequence[str], prompts: Sequence[str], stop: re.Pattern[str]
 ) -> list[Span]:
@@ -27,11 +32,11 @@ def find_responses(
     template may put a space, or the reasoning.
     """
     if len(gaps) != len(responses) + 1:
-        raise UserError(_LOST)
+        raise ResponsesLost
     pairs = zip(gaps, prompts if len(prompts) == len(gaps) else gaps, strict=True)
     fixed = [prompt if gap.startswith(prompt) else gap for gap, prompt in pairs]
     if not text.startswith(fixed[0]):
-        raise UserError(_LOST)
+        raise ResponsesLost
     spans, start, stop_token = [], len(fixed[0]), None
     for index, response in enumerate(responses):
         opening, following = gaps[index][len(fixed[index]) :], fixed[index + 1]
@@ -40,7 +45,7 @@ def find_responses(
         kept = [form for form in forms if text.startswith(form + following, start)]
         end = start + len(kept[0]) if kept else text.find(following, start)
         if end < 0:
-            raise UserError(_LOST)
+            raise ResponsesLost
         stop_token = stop.match(following)
         spans.append((start, end + (stop_token.end() if stop_token else 0)))
         start = end + len(following)
@@ -57,7 +62,7 @@ def find_call(text: str, after: int, prompt_end: str, stop: re.Pattern[str]) -> 
 
     def end_of_turn(start: int) -> int:
         if (found := stop.search(text, start)) is None:
-            raise UserError(_LOST)
+            raise ResponsesLost
         return found.end()
 
     *earlier_turns, header = stop.split(prompt_end)

@@ -26,7 +26,10 @@ _OF_A_RUN = re.compile(r"config\.json|metrics(\.\d+)?\.jsonl|tb|wandb|huggingfac
 class Purpose:
     is_held_out: bool = False
     held_out_elsewhere: str | None = None  # validation.dataset_path, which must not be trained on
-    is_first_reader: bool = False
+
+    def passed_over(self, folder: Path, files: list[Path]) -> dict[Path, str]:
+        """The folder's data files that do not serve this purpose, each with the reason."""
+        return _other_splits(folder, files, self)
 
 
 @dataclass
@@ -43,11 +46,7 @@ def select_files(location: str, suffixes: Collection[str], purpose: Purpose) -> 
 
     reasons = dict(_never_data(folder, suffixes))
     files = [file for file in found if not any(path in reasons for path in (file, *file.parents))]
-    if purpose.is_first_reader:
-        later = [file for file in files if file.suffix.lower() == ".zst" or format_suffix(file) == ".arrow"]
-        reasons |= dict.fromkeys(later, "of a format that data.reader_version 1 does not read")
-    else:
-        reasons |= _other_splits(folder, files, purpose)
+    reasons |= purpose.passed_over(folder, files)
     selection = Selection([file for file in files if file not in reasons])
     if not selection.files:
         raise UserError(f"The folder {folder} has no data: {'; '.join(_by_reason(folder, reasons))}.")

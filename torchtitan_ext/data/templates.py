@@ -1,6 +1,7 @@
 """Chat templates: our own, and the Jinja environment in which any is compiled."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,7 +11,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from torchtitan_ext.errors import UserError
 
-USE_ANOTHER = "Set data.chat_template to `plain`, or to a Jinja file of your own."
+TO_PLAIN = "data.chat_template to `plain`"  # which any tokenizer can use. `ChatFormat.advising` may know a better one
+USE_ANOTHER = f"Set {TO_PLAIN}, or to a Jinja file of your own."
+
+# What the common formats put before a response. A text that has one has been through a template.
+TURN_MARKERS = re.compile(
+    r"<\|im_start\|>|<\|start_header_id\|>|<\|assistant\|>|<start_of_turn>|\[/INST\]|\n(### )?(Response|Assistant):"
+)
 
 # Llama 3.2's template prints today's date. The real one would change the data of a run that resumes tomorrow.
 _TODAY = datetime(2024, 7, 26)
@@ -55,6 +62,11 @@ NAMED_TEMPLATES = {
     "chatml": _template("", r"'<|im_start|>' + role + '\n'", r"'<|im_end|>\n'"),
     "llama3": _template("{{ bos_token }}", r"'<|start_header_id|>' + role + '<|end_header_id|>\n\n'", "'<|eot_id|>'"),
 }
+
+
+def markers_of(name: str) -> list[str]:
+    """The special tokens that one of our templates needs."""
+    return re.findall(r"<\|\w+\|>", NAMED_TEMPLATES[name])
 
 
 class _GenerationTag(Extension):

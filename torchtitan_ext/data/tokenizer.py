@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from torchtitan_ext.config.text import read_text
 from torchtitan_ext.data import vocabularies
 from torchtitan_ext.data.companions import Companions, read_settings, write_settings
 from torchtitan_ext.errors import UserError, shell_word
+from torchtitan_ext.models.hf.names import TEMPLATE_FOLDER
 
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 # In the order in which transformers gives ids to those that the vocabulary lacks.
@@ -28,6 +29,7 @@ _USUAL_NAMES = {
     "bos_token": (vocabularies.BEGIN_OF_TEXT, "<s>", "<bos>"),
     "eos_token": (vocabularies.END_OF_TEXT, "</s>", "<|endoftext|>", "<eos>"),
 }
+_VARIABLES_KEY = "chat_template_kwargs"  # in tokenizer_config.json, where other tools pass over it
 _FINGERPRINT_TEXT = " It's 12345 o'clock:\n\n  naïve Tokenizers\tdisagree on 日本語 and 🙂."
 
 
@@ -42,6 +44,20 @@ class Tokenizer:
     companions: Companions = field(default_factory=Companions, repr=False)
     parses_special_tokens: bool = False  # that are typed in the data
     model_vocab_size: int | None = None  # if known; a tokenizer may have spare tokens beyond it
+    other_templates: Mapping[str, str] = field(default_factory=dict, repr=False)  # by name, such as "tool_use"
+
+    @property
+    def template_variables(self) -> Mapping[str, Any]:
+        """What the chat template was given when the model was tuned."""
+        variables = self.companions.tokenizer_settings.get(_VARIABLES_KEY)
+        return variables if isinstance(variables, dict) else {}
+
+    def with_template_variables(self, variables: Mapping[str, Any] | None) -> Tokenizer:
+        return self._with_settings({_VARIABLES_KEY: {**self.template_variables, **variables}}) if variables else self
+
+    def _with_settings(self, settings: dict[str, Any]) -> Tokenizer:
+        companions = replace(self.companions, tokenizer_settings=self.companions.tokenizer_settings | settings)
+        return replace(self, companions=companions)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -143,8 +159,7 @@ class Tokenizer:
             pipeline.post_processor = tokenizers.processors.Sequence(
                 [*filter(None, [pipeline.post_processor]), bos_first]
             )
-        settings = self.companions.tokenizer_settings | {"add_bos_token": True}
-        return replace(self, pipeline=pipeline, companions=replace(self.companions, tokenizer_settings=settings))
+        return replace(self, pipeline=pipeline)._with_settings({"add_bos_token": True})
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the files that transformers' AutoTokenizer reads. The stop tokens go in generation_config.json."""
@@ -153,13 +168,22 @@ class Tokenizer:
         source = self.companions
         for name, content in source.files.items():
             (folder / name).write_bytes(content)
-        settings = source.tokenizer_settings | {
+        added = sorted(self.pipeline.get_added_tokens_decoder().items())
+        settings = _for_transformers_4(source.tokenizer_settings) | {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the one class that takes tokenizer.json as it is
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self.named_tokens,
+            # llama.cpp looks here for the tokens that a tokenizer.model lacks.
+            "added_tokens_decoder": {
+                str(token_id): {key: getattr(token, key) for key in ("content", *_TOKEN_FLAGS)}
+                for token_id, token in added
+            },
         }
-        if self.chat_template is not None:
+        if self.other_templates:  # a chat_template.jinja beside the list would hide it
+            named = {"default": self.chat_template, **self.other_templates}
+            settings["chat_template"] = [{"name": n, "template": text} for n, text in named.items() if text is not None]
+        elif self.chat_template is not None:
             settings["chat_template"] = _as_default(self.chat_template, settings)  # where older readers look
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
         write_settings(folder / "tokenizer_config.json", settings)
@@ -173,6 +197,15 @@ def any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
 
 
+def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 5 saves a list under a key where version 4 expects a dict. Both read the list under its older key."""
+    if not isinstance(extra := settings.get("extra_special_tokens"), list):
+        return settings
+    listed = settings.get("additional_special_tokens") or []
+    others = {key: value for key, value in settings.items() if key != "extra_special_tokens"}
+    return others | {"additional_special_tokens": [*listed, *(token for token in extra if token not in listed)]}
+
+
 def _as_default(template: str, settings: dict[str, Any]) -> Any:
     """A model may have further templates by name, such as one for tools."""
     if not isinstance(named := settings.get("chat_template"), list):
@@ -180,7 +213,7 @@ def _as_default(template: str, settings: dict[str, Any]) -> Any:
     return [{"name": "default", "template": template}, *(entry for entry in named if entry.get("name") != "default")]
 
 
-def load_tokenizer(location: Path | None, is_first_reader: bool = False) -> Tokenizer:
+def load_tokenizer(location: Path | None, *, adds_missing_tokens: bool = True) -> Tokenizer:
     """Read a `tokenizer.json` or Meta's `tokenizer.model`, or a folder that has one. None gives bytes."""
     if location is None:
         return _with_usual_names(vocabularies.byte_pipeline())
@@ -190,18 +223,39 @@ def load_tokenizer(location: Path | None, is_first_reader: bool = False) -> Toke
         problem = "has no tokenizer.json or tokenizer.model" if location.is_dir() else "does not exist"
         raise UserError(f"{location} {problem}. Set model.tokenizer_path to a tokenizer's file or folder.")
     try:
-        return _load_file(path, is_first_reader)
+        return _load_file(path, adds_missing_tokens)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _load_file(path: Path, is_first_reader: bool) -> Tokenizer:
+def tuned_tokenizer(folder: Path, base: Tokenizer) -> Tokenizer:
+    """The tokenizer of an adapter or a checkpoint, with the base's files and templates wherever it has none."""
+    own = load_tokenizer(folder) if (folder / "tokenizer.json").is_file() else base
+    if others := read_templates(folder):
+        template = others.pop("default", None)
+    else:
+        template, others = base.chat_template, dict(base.other_templates)
+    return replace(
+        own,
+        chat_template=template,
+        other_templates=others,
+        other_stop_ids=(*base.stop_ids, *own.other_stop_ids, *_stop_ids_in(folder)),
+        companions=replace(own.companions, files=base.companions.files | own.companions.files),
+    )
+
+
+def _stop_ids_in(folder: Path) -> tuple[int, ...]:
+    stop_ids = read_settings(folder / "generation_config.json").get("eos_token_id")
+    return (stop_ids,) if isinstance(stop_ids, int) else tuple(stop_ids or ())
+
+
+def _load_file(path: Path, adds_missing_tokens: bool) -> Tokenizer:
     with path.open("rb") as file:
         head = file.read(256)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in {path.parent}.")
     if path.suffix == ".json":
-        return _load_hugging_face(path, is_first_reader)
+        return _load_hugging_face(path, adds_missing_tokens)
     if re.match(rb"[A-Za-z0-9+/=]+ \d+\s", head):
         meta = _with_usual_names(vocabularies.tiktoken_pipeline(path))
         return replace(
@@ -210,7 +264,7 @@ def _load_file(path: Path, is_first_reader: bool) -> Tokenizer:
     if not head.startswith(b"\n"):  # the tag of the first field of SentencePiece's protobuf
         raise UserError(f"{path} is neither a tokenizer.json nor Meta's tiktoken file. Check model.tokenizer_path.")
     if path.with_name("tokenizer.json").is_file():
-        return _load_hugging_face(path.with_name("tokenizer.json"), is_first_reader)
+        return _load_hugging_face(path.with_name("tokenizer.json"), adds_missing_tokens)
     raise UserError(
         f"{path} is a SentencePiece model, with no tokenizer.json beside it. Convert it once:\n"
         "  pip install transformers sentencepiece protobuf\n"
@@ -224,7 +278,7 @@ def _with_usual_names(pipeline: tokenizers.Tokenizer) -> Tokenizer:
     return Tokenizer(pipeline, _named_tokens(pipeline, {}))
 
 
-def _load_hugging_face(path: Path, is_first_reader: bool) -> Tokenizer:
+def _load_hugging_face(path: Path, adds_missing_tokens: bool) -> Tokenizer:
     text = read_text(path)
     try:
         pipeline = tokenizers.Tokenizer.from_str(text)
@@ -232,7 +286,7 @@ def _load_hugging_face(path: Path, is_first_reader: bool) -> Tokenizer:
         raise UserError(f"{path} is not a tokenizer.json ({error}). Download it again.") from None
     settings = read_settings(path.with_name("special_tokens_map.json"))
     settings |= {key: value for key, value in read_settings(path.with_name("tokenizer_config.json")).items() if value}
-    if not is_first_reader:
+    if adds_missing_tokens:
         _add_missing_tokens(pipeline, settings)
 
     named_tokens = _named_tokens(pipeline, settings)
@@ -247,10 +301,9 @@ def _load_hugging_face(path: Path, is_first_reader: bool) -> Tokenizer:
         if pipeline.token_to_id(name) is not None and not (name in added and added[name].special):
             pipeline.add_special_tokens([tokenizers.AddedToken(name, special=True, normalized=False)])
 
-    stop_ids = read_settings(path.with_name("generation_config.json")).get("eos_token_id")
-    stop_ids = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
-    template = _chat_template(path.parent, settings)
-    return Tokenizer(pipeline, named_tokens, template, tuple(stop_ids), Companions.read(path.parent))
+    others, companions = read_templates(path.parent), Companions.read(path.parent)
+    template = others.pop("default", None)
+    return Tokenizer(pipeline, named_tokens, template, _stop_ids_in(path.parent), companions, other_templates=others)
 
 
 def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
@@ -282,10 +335,20 @@ def _token_text(entry: Any) -> str:
     return str((entry.get("content") if isinstance(entry, dict) else entry) or "")
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
-    return template
+def read_templates(folder: Path) -> dict[str, str]:
+    """A folder's chat templates by name. As in transformers, files take the place of those in the settings."""
+    files = {path.stem: path for path in sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))}
+    if (default := folder / "chat_template.jinja").is_file():
+        files["default"] = default
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    named = read_settings(folder / "tokenizer_config.json").get("chat_template") or {}
+    if isinstance(named, list) and all(isinstance(entry, dict) for entry in named):
+        named = {entry.get("name"): entry.get("template") for entry in named}
+    named = named if isinstance(named, dict) else {"default": named}
+    if not all(isinstance(text, str) for entry in named.items() for text in entry):
+        raise UserError(
+            f'"chat_template" in {folder / "tokenizer_config.json"} is neither a template nor a list of named ones. '
+            "Mend it, or download it again."
+        )
+    return named

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from torchtitan_ext.checkpoint.folder import best_step, read_newest
+from torchtitan_ext.checkpoint.best import best_step
+from torchtitan_ext.checkpoint.folder import read_newest
 from torchtitan_ext.export.huggingface import export_checkpoint
 
 __all__ = ["export_checkpoint", "export_run"]

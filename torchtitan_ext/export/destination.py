@@ -10,6 +10,7 @@ import psutil
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.sizes import format_size
+from torchtitan_ext.models.hf.names import TEMPLATE_FOLDER
 
 _DRAFT_PREFIX = ".unfinished-export-"
 # What loaders would read in place of, or on top of, the new export. Every other file of the user's stays.
@@ -28,6 +29,7 @@ _MODEL_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    f"{TEMPLATE_FOLDER}/*.jinja",
 )
 
 

@@ -152,6 +152,8 @@ def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> tuple[dict[str
     tokenizer = saved_tokenizer(checkpoint)
     if not was_tuned_on_chats(checkpoint) or tokenizer.companions.tokenizer_settings.get("add_bos_token"):
         tokenizer = tokenizer.adding_bos()  # each text began with it; a chat's template says for itself
+    if variables := tokenizer.template_variables:
+        logger.info(f"The chat template was trained with {dict(variables)}. Give other programs the same variables.")
     source = tokenizer.companions
     settings = dict(source.tokenizer_settings)
     if isinstance(length := settings.get("model_max_length"), int | float):

@@ -10,11 +10,19 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan_ext.config.strategy import Lever
-from torchtitan_ext.errors import UserError
-from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.errors import UserError, first_few
+from torchtitan_ext.extension import EarlierStage, Extension, Finding, JobInfo, Notice, Policies, Refusal, option
 from torchtitan_ext.models.families import all_families, outside_families
 from torchtitan_ext.models.hf.names import HF_HEAD, hf_layer
-from torchtitan_ext.models.spec import EMBEDDING, EMBEDDING_WEIGHT, HEAD, Adapter, ModelSpec, ParameterSpec
+from torchtitan_ext.models.spec import (
+    EMBEDDING,
+    EMBEDDING_WEIGHT,
+    HEAD,
+    Adapter,
+    ModelSpec,
+    ParameterSpec,
+    name_in_block,
+)
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
@@ -149,6 +157,12 @@ class LoRA(Extension):
         except UserError as error:
             raise UserError(f"lora.init_adapter: {error}") from None
 
+    def earlier_stage(self, config: Config) -> EarlierStage | None:
+        if not (self.enable and self.init_adapter):
+            return None
+        adapter = self._first_adapter()
+        return EarlierStage("lora.init_adapter", adapter.tokenizer_folder(), adapter.trained_token_ids())
+
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
@@ -156,6 +170,7 @@ class LoRA(Extension):
         from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
 
         spec = LoRA.describe(self, job.model.spec, job.config)  # not what a subclass adds to it
+        self._review_other_weights(spec, job)
         policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
         policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
         policies.transforms["adapt"].append(partial(train_token_rows, spec=spec, device=job.device))
@@ -169,6 +184,24 @@ class LoRA(Extension):
             if its_base and PurePath(its_base).name.lower() != PurePath(base or "").name.lower():
                 job.notice("lora.init_adapter", f"was trained on {its_base}. Make sure that this is the same model")
         policies.advice_on_untrained_tokens = partial(_advice_on_untrained_tokens, spec)
+
+    def _review_other_weights(self, spec: ModelSpec, job: JobInfo) -> None:
+        """A family may have weights that are no linear layer's, such as a stack of experts."""
+        frozen = (each for block in spec.blocks for each in block if not each.is_trained)
+        if not (others := [each for each in frozen if len(each.shape) > 1 and not each.is_block_matrix]):
+            return
+        names = first_few(list(dict.fromkeys(f"{name_in_block(each.name)} {list(each.shape)}" for each in others)))
+        if self.quantize_base == "none":
+            if "all-linear" in self.targets:
+                job.notice("lora.targets", f"{names} is not a linear layer's weight, so it is frozen with no adapter")
+            return
+        problem = f"{names} is not a linear layer's weight, so it can be neither stored in NF4 nor given an adapter"
+        if any(len(each.shape) > 2 for each in others) and job.earlier_decisions is None:
+            raise UserError(
+                f"lora.quantize_base: {problem}. Use --lora.quantize_base none, or train its module whole with "
+                "lora.modules_to_save."
+            )
+        job.notice("lora.quantize_base", problem)
 
     def is_target(self, linear: ParameterSpec) -> bool:
         return not _spellings(linear).isdisjoint(self.targets)

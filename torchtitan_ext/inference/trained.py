@@ -11,8 +11,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchtitan_ext.checkpoint.manifest import Manifest
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.schema import options_of
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.chat import template_for, with_template
 from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
@@ -113,15 +115,24 @@ def saved_adapters(checkpoint: SavedCheckpoint) -> dict[str, Tensor]:
 
 def saved_tokenizer(checkpoint: SavedCheckpoint) -> Tokenizer:
     """After chats, it stops at the token that was trained to end a turn."""
-    tokenizer = load_tokenizer(checkpoint.path / "tokenizer")
+    tokenizer, data = load_tokenizer(checkpoint.path / "tokenizer"), saved_data_options(checkpoint.manifest)
+    tokenizer = replace(tokenizer, parses_special_tokens=data.reads_special_tokens)
     if was_tuned_on_chats(checkpoint):
+        tokenizer = tokenizer.with_template_variables(data.chat_template_kwargs)
         return with_template(tokenizer, template_for(tokenizer, DataOptions()))
     return tokenizer
+
+
+def saved_data_options(manifest: Manifest) -> DataOptions:
+    config = manifest.config
+    return DataOptions.model_validate({key: config[key] for key in options_of(DataOptions) if key in config})
 
 
 def was_tuned_on_chats(checkpoint: SavedCheckpoint) -> bool:
     # An extension's data set has a name of its own, but only chats are packed.
     manifest = checkpoint.manifest
+    if not saved_data_options(manifest).apply_chat_template:
+        return False
     return manifest.config.get("training.dataset") == "sft" or any(
         key.startswith("data.packing") for key in manifest.data_identity
     )

@@ -14,6 +14,7 @@ from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import flavor_args
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles
+from torchtitan_ext.models.hf.names import TEMPLATE_FOLDER
 
 if TYPE_CHECKING:
     from torchtitan_ext.models.weights import WeightSource
@@ -89,24 +90,33 @@ def tokenizer_location(model: ModelOptions, checkpoint: CheckpointOptions) -> Pa
                 "model.hf_assets_path to a hub id such as meta-llama/Llama-3.1-8B."
             )
         try:
-            return _fetch_tokenizer(ModelFiles(location, model.revision if weights in (None, location) else None))
+            return fetch_tokenizer(ModelFiles(location, model.revision if weights in (None, location) else None))
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
     return None
 
 
-def _fetch_tokenizer(files: ModelFiles) -> Path:
+def fetch_tokenizer(files: ModelFiles) -> Path:
     tokenizer = files.find("tokenizer.json") or files.find("tokenizer.model")
     if tokenizer is None:
         raise UserError(f"{files.location} has no tokenizer.json or tokenizer.model. Set model.tokenizer_path.")
-    for name in _TOKENIZER_SETTINGS:
-        files.find(name)
+    fetch_tokenizer_settings(files)
     try:
         for name in _FOR_EXPORTS:
             files.find(name)
     except UserError as error:
         logger.warning("An export of this run may lack some of the tokenizer's files: %s", error)
     return tokenizer.parent
+
+
+def fetch_tokenizer_settings(files: ModelFiles) -> None:
+    for name in (*_TOKENIZER_SETTINGS, *_further_templates(files)):
+        files.find(name)
+
+
+def _further_templates(files: ModelFiles) -> list[str]:
+    """Only a tokenizer that keeps its default template in a file keeps the others in files."""
+    return files.names_in(TEMPLATE_FOLDER) if files.find("chat_template.jinja") else []
 
 
 def starting_weights(model: ModelOptions, checkpoint: CheckpointOptions, args: ModelArgs, seed: int) -> WeightSource:

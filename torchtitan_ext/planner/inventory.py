@@ -38,7 +38,8 @@ class Inventory:
         self.ends = Part.of(each for each in spec.parameters.values() if each.block is None)
         self.whole = self.first_blocks[-1] + self.ends
 
-        matrices = [each for each in spec.parameters.values() if each.is_block_matrix]
+        # Every weight of a block that a token is multiplied by, which may be a stack of matrices.
+        matrices = [each for block in spec.blocks for each in block if each.is_block_matrix or len(each.shape) > 2]
         mlp = [each for each in matrices if each.role == "mlp"]
         self.matrix_numel, self.mlp_numel = sum(each.numel for each in matrices), sum(each.numel for each in mlp)
         self.trained_matrix_numel = sum(each.numel for each in matrices if each.is_trained)

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,25 +15,25 @@ from torchtitan_ext.checkpoint.folder import hold_folder
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.data.chat import template_for, with_template
-from torchtitan_ext.data.feed import Feed, open_feed, open_validation
+from torchtitan_ext.data.feed import Feed, HeldOut, open_feed, open_validation
 from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.distributed.internals import NEWEST_TESTED_TORCH
 from torchtitan_ext.distributed.layout import Layout
-from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.distributed.world import World, process_group
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export.faithful import check_parameters
-from torchtitan_ext.extension import outside_datasets
+from torchtitan_ext.extension import Objective, outside_datasets
 from torchtitan_ext.kernels.twins import using_twins
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.device import device_name, has_bf16_units, pci_bus_id, select_device
 from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ModelSpec
+from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.training.build import Built, allocate
+from torchtitan_ext.training.pitfalls import warn_of_pretraining_defaults, warn_of_untrained_tokens
 from torchtitan_ext.training.rewrite import rewrite
 from torchtitan_ext.training.selfcheck.choice import choose_twins
 from torchtitan_ext.training.sources import Sources
@@ -62,6 +62,8 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
     with ExitStack() as stack:
         world = stack.enter_context(_join_ranks(config))
         dump_folder = Path(config.job.dump_folder).expanduser()
+        if (settings := dump_folder / "config.json").is_file() and b'"model_type":' in settings.read_bytes():
+            raise UserError(f"{dump_folder} holds a model, whose config.json a run would replace. Set job.dump_folder.")
         if world.rank == 0:
             stack.enter_context(hold_folder(dump_folder))
 
@@ -72,8 +74,10 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         stack.enter_context(closing(feed))
         epochs = config.training.epochs
         total_steps = config.training.steps if epochs is None else feed.steps_for_epochs(epochs)
+        warn_of_pretraining_defaults(config, total_steps)
 
-        if feed.has_chats:  # what is saved must speak as the model was taught to
+        if feed.has_chats and config.data.apply_chat_template:  # what is saved must speak as the model was taught to
+            tokenizer = tokenizer.with_template_variables(config.data.chat_template_kwargs)
             tokenizer = with_template(tokenizer, template_for(tokenizer, config.data))
 
         logger.info(
@@ -99,6 +103,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
             was_mended_after=feed.was_mended_after,
             spec=rewritten.spec,
             decisions=rewritten.policies.decisions,
+            held_out=_held_out_fingerprint(config, held_out, rewritten.policies.objective.value),
         )
         checkpointer = stack.enter_context(Checkpointer(config.checkpoint, dump_folder, description))
         if world.rank == 0:
@@ -116,6 +121,12 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         yield Run(config, world, args, geometry, feed, held_out, total_steps, checkpointer, built, start, tokenizer)
 
 
+def _held_out_fingerprint(config: Config, held_out: HeldOut | None, objective: Objective | None) -> str | None:
+    if held_out is None or not config.checkpoint.enable:
+        return None
+    return held_out.fingerprint() + (json.dumps(dict(objective.loss_settings), sort_keys=True) if objective else "")
+
+
 def _load(
     built: Built,
     checkpointer: Checkpointer,
@@ -126,22 +137,30 @@ def _load(
 ) -> Progress:
     """The starting weights and the checkpoint. On the way, the objective sees the model that training began from."""
     objective, is_on_a_base = built.executor.objective, not built.spec.saves_base
-    if (objective_state := checkpointer.objective_state()) is not None:
+    # The weights come in three layers: the base, a warm start, and the checkpoint. The objective sees one of them.
+    asks_base = is_on_a_base and objective.prepares_on == "base"
+    # A run that takes over another's place in the data keeps its reference too, unless it asks for the base.
+    if (objective_state := checkpointer.objective_state(of_another_run=not asks_base)) is not None:
         objective.load_state(objective_state)
     all_data = (batch for batches in (feed.one_pass, lambda: held_out or ()) for batch in batches())
+    saw_checkpoint, log_probs = checkpointer.objective_saw_checkpoint, built.executor.log_probs
+    # A resumed run can make its starting model again, for data that is new, unless that model was a checkpoint's.
+    makes_start_again = is_on_a_base and not asks_base and objective_state is not None and not saw_checkpoint
 
     if weights and (is_on_a_base or not checkpointer.resumes):
         logger.info(f"Weights: {weights.description}")
         built.load(weights, frozen_only=checkpointer.resumes and built.policies.objective.value is None)
-        _warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, built)
-    if is_on_a_base:
-        objective.prepare(all_data, built.executor.log_probs)
-    if not checkpointer.resumes:
+        warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, built)
+    if asks_base:
+        objective.prepare(all_data, log_probs)
+    if makes_start_again or not checkpointer.resumes:
         built.load_warm_start()
+    if makes_start_again:
+        objective.prepare(all_data, log_probs)
     start = checkpointer.load(built.engine)
-    if not is_on_a_base:
-        objective.prepare(all_data, built.executor.log_probs if objective_state is None else None)
-    checkpointer.keep_objective_state(objective.state)
+    if not (asks_base or makes_start_again):
+        objective.prepare(all_data, log_probs if objective_state is None else None)
+    checkpointer.keep_objective_state(objective.state, saw_checkpoint)
     if start.data_state is not None:
         feed.load_state_dict(start.data_state)
     return start
@@ -183,9 +202,7 @@ def _warn_of_the_machine(config: Config, device: torch.device) -> None:
         )
 
 
-def _open_data(
-    config: Config, tokenizer: Tokenizer, geometry: Geometry, world: World
-) -> tuple[Feed, Iterable[Batch] | None]:
+def _open_data(config: Config, tokenizer: Tokenizer, geometry: Geometry, world: World) -> tuple[Feed, HeldOut | None]:
     training, validation = config.training, config.validation
     rank, ranks, seed, datasets = world.data_rank, world.layout.data_ranks, config.job.seed, outside_datasets(config)
     feed = open_feed(
@@ -235,27 +252,3 @@ def _record_config(config: Config, dump_folder: Path) -> None:
             raise UserError(
                 f"Cannot write {dump_folder / name}: {error.strerror}. Choose another folder with --job.dump_folder."
             ) from None
-
-
-def _warn_of_untrained_tokens(ids: Sequence[int], tokenizer: Tokenizer, weights: WeightSource, built: Built) -> None:
-    """A base model may never have seen its chat tokens. Their embeddings are then near zero, or all alike."""
-    args, advise = built.spec.args, built.policies.advice_on_untrained_tokens
-    if not (ids := [token for token in ids if token not in args.new_token_ids]):
-        return
-    table = Box.whole((args.vocab_size, args.dim))
-
-    def rows(numbers: Iterable[int]) -> torch.Tensor:
-        return torch.cat([weights.read(EMBEDDING_WEIGHT, table.narrow(0, row, 1)) for row in numbers]).float()
-
-    markers = rows(ids)
-    typical_norm = rows(range(0, args.vocab_size, max(1, args.vocab_size // 64))).norm(dim=1).median()
-    to_nearest = torch.cdist(markers, markers).fill_diagonal_(torch.inf).amin(1)
-    is_untrained = torch.minimum(markers.norm(dim=1), to_nearest) < 0.05 * typical_norm
-    untrained = [token for token, flag in zip(ids, is_untrained, strict=True) if flag]
-    advice = advise(untrained) if advise else "They must be learnt from scratch, which takes many steps."
-    if untrained and advice:
-        logger.warning(
-            f"The chat template uses {', '.join(tokenizer.decode([token]) for token in untrained)}, whose embeddings "
-            f"look untrained in this model. {advice} Or start from the instruct model, or use "
-            "--data.chat_template plain."
-        )

@@ -1,7 +1,6 @@
 """What a run is made from: its tokenizer, its architecture, its starting weights, and where its data is read."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +11,15 @@ from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.companions import lasting_settings
 from torchtitan_ext.data.datasets import hub_name
 from torchtitan_ext.data.hub import current_revision
-from torchtitan_ext.data.new_tokens import with_new_tokens
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.data.readers import Reader, reader_for
+from torchtitan_ext.data.tokenizer import Tokenizer
 from torchtitan_ext.extension import outside_datasets
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import outside_families
-from torchtitan_ext.models.source import architecture, model_files, starting_weights, tokenizer_location
+from torchtitan_ext.models.source import architecture, model_files, starting_weights
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import WeightSource
+from torchtitan_ext.training.inheritance import open_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -36,24 +36,23 @@ class Sources:
     def open(cls, config: Config) -> "Sources":
         earlier = Earlier.find(config)
         config = _with_data_pinned(earlier.with_its_sources() if earlier else config)
-        if config.data.is_first_reader and "data.reader_version" not in config.given_keys:
-            logger.info("This run began with data.reader_version 1, and keeps it, so that its data stays the same.")
+        reader = reader_for(config.data)
+        if reader is not Reader and "data.reader_version" not in config.given_keys:
+            logger.info(f"This run began with data.reader_version {reader.version}, and keeps it for the same data.")
 
-        new_ids: Sequence[int]
         if earlier and earlier.tokenizer_folder:
             SavedCheckpoint(earlier.path)  # or damage to the tokenizer would be blamed on its files
-            tokenizer = load_tokenizer(earlier.tokenizer_folder, config.data.is_first_reader)
+            tokenizer = reader.load_tokenizer(earlier.tokenizer_folder)
             new_ids = earlier.manifest.architecture.get("new_token_ids", ())
         else:
-            tokenizer = load_tokenizer(tokenizer_location(config.model, config.checkpoint), config.data.is_first_reader)
-            tokenizer, new_ids = with_new_tokens(tokenizer, config.model)
+            tokenizer, new_ids = open_tokenizer(config, earlier)
         if (args := earlier.architecture if earlier else None) is None:
             vocabulary = tokenizer.vocab_size - len(new_ids), tokenizer.trailing_added_tokens - len(new_ids)
             base = architecture(config.model, config.checkpoint, *vocabulary, outside_families(config))
             args = base.with_new_tokens(new_ids)
             tokenizer = _with_the_models_settings(tokenizer, config)
         stands_in = earlier is not None and earlier.stands_in_for_base
-        decisions = earlier.manifest.decisions if earlier and earlier.is_resumed and earlier.manifest.step else None
+        decisions = earlier.decisions if earlier else None
         return cls(config, replace(tokenizer, model_vocab_size=args.vocab_size), args, stands_in, decisions)
 
     def starting_weights(self, spec: ModelSpec) -> WeightSource | None:
@@ -66,7 +65,7 @@ class Sources:
     def data_source(self) -> dict[str, Any]:
         data = self.config.data
         revisions = {"hub_revision": data.hub_revision, "mix_revisions": [entry.hub_revision for entry in data.mix]}
-        return {"reader_version": data.reader_version or 2, **revisions}
+        return {"reader_version": reader_for(data).version, **revisions}
 
 
 def _with_data_pinned(config: Config) -> Config:

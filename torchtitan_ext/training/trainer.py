@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.checkpoint.checkpointer import Progress
+from torchtitan_ext.checkpoint.folder import list_steps
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.engine.protocol import UpdatesEarly
 from torchtitan_ext.errors import UserError
@@ -294,8 +295,10 @@ class Trainer:
         """The last step is left for `_finish` to save."""
         step, asked = self.steps_done, self._agree_on_requests()
         saves, stops = result.save or asked["save"], result.stop or asked["stop"]
-        if was_validated and self.config.checkpoint.keep_best and self.best and self.best.step == step:
-            self.best, saves = replace(self.best, is_extra_save=not (saves or stops or self.is_finished)), True
+        if was_validated and self.best and self.best.step == step:
+            keeps, is_saved_anyway = self.config.checkpoint.keep_best, saves or stops or self.is_finished
+            self.best = replace(self.best, was_kept=keeps, is_extra_save=keeps and not is_saved_anyway)
+            saves = saves or keeps
         if self.is_finished:
             return False
         if saves or stops:
@@ -332,7 +335,8 @@ class Trainer:
             logger.info(f"The Hugging Face export is in {output}")
         if self.best and self.steps_done < self.run.total_steps:
             logger.info(f"Stopping early: {self.best.validations_since} validation(s) have shown no progress.")
-        if self.best and self.config.checkpoint.keep_best:
+        kept_steps = list_steps(self.run.checkpointer.folder) if self.config.checkpoint.keep_best else {}
+        if self.best and self.best.step in kept_steps:
             logger.info(f"The best step is {self.best.step}, with {self.best.loss:.4f}. `export --best` takes it.")
         unsaved = "" if self.config.checkpoint.enable else " The weights were not saved; --checkpoint.enable does that."
         logger.info(f"Training is complete at step {self.steps_done}.{unsaved}")

@@ -6,10 +6,12 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tests.support.adapters import SIZES, chats
-from tests.support.hf_models import BOS, EOS, save_llama
+from tests.support.hf_models import BOS, CHAT_TEMPLATE, EOS, START_OF_TURN, TOKENIZER_SIZE, save_llama
 from tests.support.ranks import on_ranks
 from tests.support.runs import LORA, run
 from torchtitan_ext.cli import main
+
+TEMPLATES = {"default": CHAT_TEMPLATE, "tool_use": "{{ tools | tojson }}" + CHAT_TEMPLATE, "rag": "{{ documents }}"}
 
 
 def edit(path, **changes):
@@ -24,13 +26,16 @@ def _train_each(folder, runs):
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
-    base = save_llama(folder / "base", pad_token_id=2, max_position_embeddings=16)
+    base = save_llama(folder / "base", pad_token_id=2, max_position_embeddings=16, chat_template=TEMPLATES)
     (base / "tokenizer.model").write_bytes(b"\n for llama.cpp")
     edit(base / "tokenizer.json", post_processor=None)
-    edit(base / "tokenizer_config.json", model_max_length=4000, padding_side="left")
+    edit(
+        base / "tokenizer_config.json", model_max_length=4000, padding_side="left", extra_special_tokens=[START_OF_TURN]
+    )
     edit(base / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9, pad_token_id=2)
     values = SIZES | {"model.pretrained": str(base), "training.seq_len": 96}
-    runs = {"text": values, "chats": values | chats(folder), "adapter": values | LORA}
+    tuning = chats(folder) | {"model.new_special_tokens": ["<|new|>"]}
+    runs = {"text": values, "chats": values | tuning, "adapter": values | LORA}
     on_ranks(1, _train_each, folder, runs)
     for name in runs:
         assert main(["export", str(folder / name), "--output", str(folder / "exports" / name)]) == 0
@@ -59,3 +64,16 @@ def test_a_text_begins_as_those_that_were_trained_did(exports):
     assert text.decode(text("a").input_ids) == f"{BOS}a"
     assert tuned.decode(tuned("a").input_ids) == "a", "a chat's template says for itself"
     assert text.eos_token == EOS
+
+
+@pytest.mark.parametrize("name", ["text", "chats", "adapter"])
+def test_every_named_template_is_kept(exports, name):
+    assert AutoTokenizer.from_pretrained(exports / name).chat_template == TEMPLATES
+
+
+def test_the_added_tokens_are_listed_as_llama_cpp_and_transformers_4_read_them(exports):
+    settings = json.loads((exports / "chats/tokenizer_config.json").read_text())
+    listed = {int(n): (token["content"], token["special"]) for n, token in settings["added_tokens_decoder"].items()}
+    assert listed[TOKENIZER_SIZE] == ("<|new|>", True) and listed[1] == (EOS, True)
+    assert "extra_special_tokens" not in settings and settings["additional_special_tokens"] == [START_OF_TURN]
+    assert START_OF_TURN in AutoTokenizer.from_pretrained(exports / "chats").all_special_tokens

@@ -17,6 +17,7 @@ from torchtitan_ext.data.tokenizer import load_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import export_checkpoint
+from torchtitan_ext.extension import Extension, ParameterSpec
 from torchtitan_ext.models.random_weights import RandomWeights
 from torchtitan_ext.planner.plan import make_plan
 
@@ -93,3 +94,35 @@ def test_what_it_lacks_is_refused_by_name():
         workload(FAMILY | LORA | {"lora.targets": ["q_proj"]})
     with pytest.raises(UserError, match="'parallel' is not supported"):
         tiny_config(FAMILY | {"job.extensions": []})
+
+
+class StackedBlock(parallel_family.ParallelBlock):
+    def __init__(self, args):
+        super().__init__(args)
+        self.experts = torch.nn.ParameterDict({"stack": torch.empty(3, args.dim, args.dim)})
+
+    def forward(self, x, rope, positions):
+        return super().forward(x, rope, positions) + x @ self.experts["stack"].mean(0)
+
+
+class StackedFamily(parallel_family.ParallelFamily):
+    def block(self, args, layer):
+        return StackedBlock(args)
+
+    def block_parameters(self, args, layer):
+        yield from super().block_parameters(args, layer)
+        yield ParameterSpec("experts.stack", (3, args.dim, args.dim), "mlp", init_std=0.1)
+
+
+class Stacked(Extension):
+    def families(self):
+        return [StackedFamily]
+
+
+def test_a_weight_of_three_dimensions_is_planned_and_named_where_lora_cannot_reach_it():
+    values = FAMILY | {"model.n_layers": 2, "training.steps": 1}
+    stacked = values | {"job.extensions": [f"{__name__}:Stacked"]}
+    assert workload(stacked).inventory.matrix_numel - workload(values).inventory.matrix_numel == 2 * 3 * 48 * 48
+    assert any("experts.stack [3, 48, 48] is not a linear" in notice for notice in train(stacked | LORA).notices)
+    with pytest.raises(UserError, match=r"lora\.quantize_base: experts\.stack \[3, 48, 48\]"):
+        train(stacked | QLORA)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.adapters import LORA, QLORA, SIZES
-from tests.support.hf_models import TOKENIZER_SIZE, load_llama, save_llama
+from tests.support.hf_models import TOKENIZER_SIZE, load_llama, peft_adapter, save_llama
 from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.ranks import on_ranks
 from tests.support.training import FP32, OFFLOAD, relative_error, tiny_config, tiny_trainer, train, whole_batches
@@ -85,19 +85,6 @@ def test_the_device_peak_is_planned(tmp_path, data, tracer, more):
     values = RUN | data | NEW | LORA | OFFLOAD | more | {"model.pretrained": str(save_llama(tmp_path))}
     planned = make_plan(tracer, workload(values), machine()).device.peak_bytes
     assert planned == pytest.approx(measured_device_peaks(values, 1, "sim")[0], rel=0.02)
-
-
-def peft_adapter(base, folder, **settings):
-    from peft import LoraConfig, get_peft_model
-
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(1)
-        model = get_peft_model(load_llama(base), LoraConfig(r=4, lora_alpha=12, **settings))
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize(

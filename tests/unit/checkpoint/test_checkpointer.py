@@ -216,8 +216,8 @@ def test_no_flipped_bit_is_loaded(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (save_steps(tmp_path, [1]) / "manifest.json").write_text('{"format_version": 3, "all": "else is different"}')
-    with pytest.raises(UserError, match=r"format version 3, which is newer.*Upgrade"):
+    (save_steps(tmp_path, [1]) / "manifest.json").write_text('{"format_version": 4, "all": "else is different"}')
+    with pytest.raises(UserError, match=r"format version 4, which is newer.*Upgrade"):
         resume(tmp_path)
 
 

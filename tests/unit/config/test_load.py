@@ -361,3 +361,16 @@ def test_any_file_gives_a_config_or_a_clear_error(tmp_path_factory, content):
     path.write_bytes(content)
     with suppress(UserError):
         json.dumps(load_config(path, (), BUILT_IN).flat(), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("words", "prompts"),
+    [
+        (["Hello, how are you?"], ["Hello, how are you?"]),
+        (["[INST] a, b [/INST]"], ["[INST] a, b [/INST]"]),
+        (["[1, 2, 3]"], ["[1, 2, 3]"]),
+        (['["One, two", {"prompt": "Three"}]'], ["One, two", {"prompt": "Three"}]),
+    ],
+)
+def test_free_text_is_never_split(words, prompts):
+    assert load_config({}, ["--validation.sample_prompts", *words], BUILT_IN).validation.sample_prompts == prompts

@@ -34,6 +34,12 @@ def read(tmp_path, rows, seq_len=500, **options):
         {"chosen": [ASKED, GOOD], "rejected": json.dumps([ASKED, BAD])},
         {"prompt": "Sky?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"conversations": [ASKED], "chosen": {"from": "gpt", "value": "Blue"}, "rejected": BAD},
+        {"question": "Sky?", "chosen": "Blue", "rejected": "Red"},
+        {"prompt": "", "query": "Sky?", "chosen": "Blue", "rejected": "Red"},
+        {"input": {"messages": [ASKED], "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"messages": [ASKED, GOOD], "rejected_response": "Red"},
+        {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]},
+        {"query": "Sky?", "response": "Blue", "rejected_response": "Red"},
     ],
 )
 def test_every_layout_gives_the_same_pair(tmp_path, row):
@@ -67,6 +73,9 @@ def test_the_longer_side_is_cut_first_or_the_pair_is_dropped(tmp_path):
     [
         (PAIR | {"chosen": "x" * 99 + "a", "rejected": "x" * 99 + "b"}, "the same once they are cut.*training.seq_len"),
         (PAIR | {"prompt": "x" * 99}, "the same once they are cut"),
+        ({"task": "What hue?", "chosen": "It is blue", "rejected": "It is red"}, 'no prompt, but .*"task"'),
+        ({"问题": "天是什么颜色", "chosen": "It is blue", "rejected": "It is red"}, 'no prompt, but .*"问题"'),
+        ({"dialog": [ASKED], "chosen": "It is blue", "rejected": "It is red"}, 'no prompt, but .*"dialog"'),
         (PAIR | {"chosen": "Red"}, "give the same tokens"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED | {"content": "Sea?"}, BAD]}, "differ before their responses"),
         ({"prompt": "Sky?", "completion": "Blue"}, 'expected the columns "chosen" and "rejected"'),
@@ -75,3 +84,30 @@ def test_the_longer_side_is_cut_first_or_the_pair_is_dropped(tmp_path):
 def test_a_bad_pair_is_named_with_its_line(tmp_path, row, message):
     with pytest.raises(UserError, match=rf"a\.jsonl:2: .*{message}"):
         read(tmp_path, [PAIR, row], seq_len=100)
+
+
+@pytest.mark.parametrize(
+    "row", [PAIR | {"prompt": " "}, PAIR | {"prompt": None}, {"chosen": "Blue", "rejected": "Red"}]
+)
+def test_a_pair_with_no_prompt_is_counted_as_dropped(tmp_path, row):
+    sides, tally = read(tmp_path, [PAIR, row])
+    assert len(sides) == 2 and tally.dropped == {"no prompt": 1}
+
+
+def test_a_prompt_that_is_templated_already_is_warned_of_or_taken_as_written(tmp_path):
+    (once, _), _ = read(tmp_path, [PAIR])
+    for prompt in ("<|im_start|>user\nSky?<|im_end|>\n", once[0].partition("Blue")[0]):
+        assert any(
+            "apply_chat_template false" in each for each in read(tmp_path, [PAIR | {"prompt": prompt}])[1].account.rows
+        )
+    sides, tally = read(tmp_path, [PAIR | {"prompt": prompt}], apply_chat_template=False)
+    assert sides[0] == (once[0].rstrip(), once[1]) and not tally.account.rows
+    with pytest.raises(UserError, match="only a chat template can show"):
+        read(tmp_path, [PAIR | {"system": "Be brief."}], apply_chat_template=False)
+
+
+@pytest.mark.parametrize("more", [{}, {"prompt": None}, {"prompt": ""}, {"source": "a red team"}])
+def test_two_transcripts_have_their_own_prompt_whatever_is_beside_them(tmp_path, more):
+    opening = "\n\nHuman: Sky?\n\nAssistant: "
+    sides, _ = read(tmp_path, [{"chosen": opening + "Blue", "rejected": opening + "Red"} | more])
+    assert [trained for _, trained in sides] == ["Blue<|end_of_text|>", "Red<|end_of_text|>"]

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.chat_oracle import oracle
-from tests.support.data_fixtures import make_tokenizer, options_for, write_rows
+from tests.support.data_fixtures import CHATML_TEMPLATE, make_tokenizer, options_for, write_rows
 from torchtitan_ext.data.opening import open_training
 from torchtitan_ext.data.templates import NAMED_TEMPLATES
 from torchtitan_ext.data.tokenizer import load_tokenizer
@@ -119,11 +119,12 @@ def text(value):
     ids=["forgetful", "terse", "chatml"],
 )
 def test_calls_are_trained_and_their_results_are_not(tmp_path, template, both, one, last):
-    row = {"messages": AGENT, "tools": TOOLS}
+    messages = AGENT[template == TERSE :]  # a system message that moves gives several examples
+    row = {"messages": messages, "tools": TOOLS}
     ((ids, trained),), remarks = read(tmp_path, row, template)
-    assert ids == ids_of(AGENT, template, tools=TOOLS)
+    assert ids == ids_of(messages, template, tools=TOOLS)
     assert trained == [both, "Snow, and unknown.<|im_end|>", one, last]
-    assert len(remarks) == (template == TERSE), "which shows the system message only in a prompt"
+    assert not remarks
     assert read(tmp_path, row, template, train_on="last_turn")[0] == [(ids, [one, last])]
 
 
@@ -215,3 +216,57 @@ def test_smollm3s_own_template(tmp_path, hub_file, thinks, monkeypatch):
 def test_a_bad_row_is_named_with_its_line(tmp_path, row, message):
     with pytest.raises(UserError, match=rf"a\.jsonl:1: .*{message}"):
         read(tmp_path, row, FORGETFUL)
+
+
+def test_text_and_the_calls_that_follow_it_are_one_turn(tmp_path):
+    results = [said("tool", "snow"), said("tool", "sun"), said("assistant", "Both.")]
+    apart = [AGENT[1], said("assistant", "Wait."), *(said("tool_call", text(call)) for call in (OSLO, LIMA)), *results]
+    ((ids, trained),), remarks = read(tmp_path, {"messages": apart}, FORGETFUL)
+    assert ids == ids_of([AGENT[1], calling(OSLO, LIMA, content="Wait."), *results], FORGETFUL) and not remarks
+    assert trained[0] == f"Wait.<call>{text(OSLO)}</call><call>{text(LIMA)}</call><|im_end|>"
+
+
+def test_a_row_with_tools_takes_the_template_named_tool_use(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    templates = {"default": CHATML_TEMPLATE, "tool_use": FORGETFUL}
+    theirs = PreTrainedTokenizerFast(tokenizer_object=make_tokenizer("chatml").pipeline, eos_token="<|endoftext|>")
+    theirs.chat_template, messages = templates, [AGENT[1], AGENT[-1]]
+    for in_files in (True, False):
+        theirs.save_pretrained(tmp_path / str(in_files), save_jinja_files=in_files)
+        for tools in (TOOLS, None):
+            row, tokenizer = {"messages": messages, "tools": tools}, load_tokenizer(tmp_path / str(in_files))
+            ((ids, _),), remarks = read(tmp_path, row, None, tokenizer)
+            assert ids == theirs.apply_chat_template(messages, tools, return_dict=False) and not remarks
+
+
+def test_tools_and_tags_that_a_row_has_written_out_are_shown_once(tmp_path):
+    system, answer = said("system", f"Use <tools>{text(TOOLS)}</tools>"), said("assistant", "Both.")
+    tagged = said("tool", "<result>\nsnow\n</result>\n<result>sun</result>")
+    ((ids, _),), remarks = read(
+        tmp_path, {"messages": [system, *AGENT[1:3], tagged, answer], "tools": TOOLS}, FORGETFUL
+    )
+    assert ids == ids_of([system, *AGENT[1:3], said("tool", "snow"), said("tool", "sun"), answer], FORGETFUL)
+    assert not remarks
+
+
+@pytest.mark.parametrize("tools", [TOOLS, [TOOLS[0]["function"]], [{"type": "function", **TOOLS[0]["function"]}]])
+def test_a_schema_is_wrapped_or_bare_as_the_template_reads_it(tmp_path, tools):
+    row, bare = {"messages": AGENT[1:], "tools": tools}, TERSE.replace("'function.name'", "'name'")
+    for template in (TERSE, bare):
+        ((ids, _),), remarks = read(tmp_path, row, template)
+        assert ids == ids_of(AGENT[1:], TERSE, tools=TOOLS) and not remarks
+
+
+@pytest.mark.parametrize(("kind", "suited"), [("chatml", "chatml"), ("llama3", "llama3"), ("llama2", "plain")])
+def test_a_template_without_tools_is_to_be_replaced_by_the_one_that_suits_the_model(tmp_path, kind, suited):
+    row = {"messages": [AGENT[1], AGENT[-1]], "tools": TOOLS}
+    (remark,) = read(tmp_path, row, None, make_tokenizer(kind))[1]
+    assert f"set data.chat_template to `{suited}`" in remark
+    assert not read(tmp_path, row, suited, make_tokenizer(kind))[1]
+
+
+@pytest.mark.parametrize("second", [calling(OSLO), said("assistant", "More.")])
+def test_two_turns_of_the_assistant_in_a_row_are_warned_of(tmp_path, second):
+    (remark,) = read(tmp_path, {"messages": [AGENT[1], said("assistant", "Wait."), second]}, FORGETFUL)[1]
+    assert "a stop token comes between them" in remark

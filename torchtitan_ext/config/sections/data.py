@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
 from torchtitan_ext.config.limits import MAX_SEQ_LEN, MAX_SEQUENCES
-from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, Table, option
+from torchtitan_ext.config.options import FREE_TEXT, Finding, Notice, Options, Refusal, Table, option
 from torchtitan_ext.errors import UserError, quoted
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ COLUMN_NAMES = (
     "tools", "chosen", "rejected",
 )  # fmt: skip
 OWN_TEMPLATE_VARIABLES = ("messages", "add_generation_prompt")
+_TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs")
 _NEED_A_PATH = ("text", *CHAT_DATASETS)
 _GIVE_A_PATH = "give a file, folder, glob or hub data set"
 
@@ -88,15 +89,21 @@ class DataOptions(Options):
     parse_special_tokens: bool = option(
         "data.parse_special_tokens", False, "Read a special token that is typed in the data as that token."
     )
-    reader_version: Literal[1, 2] | None = option(
+    apply_chat_template: bool = option(
+        "data.apply_chat_template",
+        True,
+        "If false, a prompt and its response are joined as written, special tokens too.",
+    )
+    reader_version: Literal[1, 2, 3] | None = option(
         "data.reader_version",
         None,
-        "`1` reads files and rows as the runs of checkpoint format 1 did. If unset: `2`, or that of the resumed run.",
+        "Read files and rows as the runs of this checkpoint format did. If unset: `3`, or that of the resumed run.",
     )
 
     @property
-    def is_first_reader(self) -> bool:
-        return self.reader_version == 1
+    def reads_special_tokens(self) -> bool:
+        """Whether a special token that is typed in a prompt is read as that token."""
+        return self.parse_special_tokens or not self.apply_chat_template
 
     @property
     def column_map(self) -> dict[str, str]:
@@ -142,9 +149,12 @@ class DataOptions(Options):
         for name in self.chat_template_kwargs.keys() & OWN_TEMPLATE_VARIABLES:
             yield Refusal("data.chat_template_kwargs", f"cannot set {name}, which comes from the data. Remove it")
         if self.kinds <= set(TEXT_DATASETS) and config.validation.dataset != "sft":
-            for name in ("packing", "chat_template", "chat_template_kwargs", "train_on", "long_examples"):
+            for name in ("packing", "apply_chat_template", *_TEMPLATE_OPTIONS, "train_on", "long_examples"):
                 if f"data.{name}" in config.given_keys and getattr(self, name) != type(self).model_fields[name].default:
                     yield Notice(f"data.{name}", "has no effect on text, which is concatenated and cut into windows")
+        elif not self.apply_chat_template:
+            for name in (name for name in _TEMPLATE_OPTIONS if getattr(self, name)):
+                yield Notice(f"data.{name}", "has no effect, because data.apply_chat_template is false")
 
     def _review_mix(self) -> Iterator[Finding]:
         if self.dataset_path:
@@ -202,8 +212,8 @@ class ValidationOptions(Options):
     early_stopping_threshold: float = option(
         "validation.early_stopping_threshold", 0.0, "The least fall of the loss that renews the patience.", ge=0
     )
-    sample_prompts: list[str] = option(
-        "validation.sample_prompts", [], "Log the model's answers to these, every `validation.freq` steps."
+    sample_prompts: list[Annotated[str | dict[str, Any], FREE_TEXT]] = option(
+        "validation.sample_prompts", [], "Log the answers to these texts or rows, every `validation.freq` steps."
     )
     sample_tokens: int = option("validation.sample_tokens", 48, "The most tokens in such an answer.", gt=0)
 

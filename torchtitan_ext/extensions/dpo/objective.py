@@ -1,6 +1,7 @@
 """DPO's loss, against log-probabilities that the reference model gave once, before training."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -21,8 +22,8 @@ class PreferenceLoss(Objective):
 
     figures = ("margin", "accuracy")
 
-    def __init__(self, beta: float) -> None:
-        self._beta = beta
+    def __init__(self, beta: float, reference: Literal["start", "base"] = "start") -> None:
+        self._beta, self.prepares_on, self.loss_settings = beta, reference, {"beta": beta}
         self._reference: dict[int, float] = {}  # by the example's id, so that no layout or order matters
 
     def terms(self, batch: Batch) -> tuple[int, int]:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,30 +25,56 @@ from torchtitan_ext.models.hf.names import (
 )
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
 from torchtitan_ext.models.hf.weights import read_box
+from torchtitan_ext.models.source import fetch_tokenizer_settings
 from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, Adapter, ModelSpec, ParameterSpec
 
-_VARIANTS = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "target_parameters")
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")
+_VARIANTS = (
+    *("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "target_parameters"),
+    *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+)
+# Other starts, such as PiSSA's, take a part out of the base, and the adapter is right only on what is left.
+_STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_ON_A_TABLE = re.compile(rf"\b(?:({HF_HEAD})\.lora_|(\w+)\.lora_embedding_)")
 _COPIES_OF_THE_BASE = (".original_module.", ".token_adapter.base_layer.")  # PEFT adds these to a resized model's
 
 
 class PeftAdapter:
     def __init__(self, location: str) -> None:
         self._location, files = location, ModelFiles(location)
+        self._files = files
         config_path = files.find(PEFT_CONFIG_FILE)
         weights_path = config_path and (files.find(PEFT_WEIGHTS_FILE) or files.find("adapter_model.bin"))
         if config_path is None or weights_path is None:
             raise UserError(f"{location} is no PEFT adapter. Give one with {PEFT_CONFIG_FILE} and {PEFT_WEIGHTS_FILE}.")
         self.config, self._stored = read_json(config_path), open_tensors(weights_path)
+        self._folder = config_path.parent
         self.tensors: dict[str, tuple[StoredTensor, ParameterSpec]] = {}  # by our names, once `describe` has run
         unknown = [key for key in _VARIANTS if self.config.get(key)]
         unknown += ["peft_type"] * (self.config.get("peft_type", "LORA") != "LORA")
-        start = str(self.config.get("init_lora_weights"))
-        unknown += ["init_lora_weights"] * start.startswith(_STARTS_THAT_CHANGE_THE_BASE)
         if unknown:
             raise UserError(
                 f"{config_path} is not a plain LoRA adapter: it sets {unknown[0]}. Merge it with PEFT first."
             )
+        if str(start := self.config.get("init_lora_weights")).lower() not in _STARTS_THAT_KEEP_THE_BASE:
+            raise UserError(
+                f"{config_path} is not a plain LoRA adapter: it sets init_lora_weights to {start!r}, a start that may "
+                "have changed its base. Merge it with PEFT first."
+            )
+
+    def tokenizer_folder(self) -> Path:
+        """The adapter's folder on this machine, with whichever of a tokenizer's files it has."""
+        self._files.find("tokenizer.json")
+        fetch_tokenizer_settings(self._files)
+        return self._folder
+
+    def trained_token_ids(self) -> Container[int]:
+        """The tokens for which it has rows of its own."""
+        tables = [each for key, each in self._stored.items() if re.search(rf"(embed_tokens|{HF_HEAD})\.weight$", key)]
+        if tables:
+            return range(tables[0].shape[0])
+        ids = self.config.get("trainable_token_indices") or []
+        lists = ids.values() if isinstance(ids, Mapping) else [ids]
+        return [token for own in lists if isinstance(own, list) for token in own]
 
     def with_its_tokens(self, base: ModelArgs) -> ModelArgs:
         """With the rows that it has beyond the base's."""
@@ -64,6 +91,11 @@ class PeftAdapter:
             raise UserError(f"The {PEFT_CONFIG_FILE} of {self._location} has a bad value ({error}). Mend it.") from None
 
     def _describe(self, spec: ModelSpec, stored: dict[str, StoredTensor], dropout: float) -> ModelSpec:
+        if tables := sorted({found[1] or found[2] for key in stored if (found := _ON_A_TABLE.search(key))}):
+            raise UserError(
+                f"{self._location} has an adapter on {' and '.join(tables)}, and only a block's layers take one here. "
+                "Merge it with PEFT first, and use the merged model."
+            )
         for weight in spec.args.spec.parameters.values():
             layer = hf_layer(spec, weight.module)
             if weight.role != "embedding" and (a := stored.get(f"{layer}.{PEFT_LEAVES['lora_a']}")):
@@ -86,6 +118,10 @@ class PeftAdapter:
             head, whole = stored.pop(f"{HF_HEAD}.weight", None), Box.whole(spec.head.shape)
             if head is None or not torch.equal(read_box(head, spec.head, whole), self.read(spec.head.name, whole)):
                 raise UserError(f"{self._location} has untied the embedding from the head. Merge it with PEFT first.")
+        if any(key.endswith(".base_layer.bias") for key in stored):
+            raise UserError(
+                f'{self._location} has trained its base\'s biases too ("bias" is set). Merge it with PEFT first.'
+            )
         if stored:
             raise self._for_another_model(f"there is no place for its {first_few(list(stored), 1)}")
         return spec

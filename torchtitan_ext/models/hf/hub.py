@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,16 @@ class ModelFiles:
         if self.folder is None:
             return self._download(name)
         return self.folder / name if (self.folder / name).is_file() else None
+
+    def names_in(self, subfolder: str) -> list[str]:
+        """The files in a subfolder on the hub. Offline there are none, and whatever the cache holds is used."""
+        import huggingface_hub as hub
+
+        if self.folder is None:
+            with suppress(Exception):  # as in `_download`, the errors depend on the hub's version
+                names = hub.list_repo_files(self.location, revision=self.revision)
+                return [name for name in names if name.startswith(f"{subfolder}/")]
+        return []
 
     def _download(self, name: str) -> Path | None:
         import huggingface_hub as hub

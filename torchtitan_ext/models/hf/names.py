@@ -7,6 +7,7 @@ from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, ModelSpec, ParameterSpe
 
 HF_HEAD = "lm_head"
 PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+TEMPLATE_FOLDER = "additional_chat_templates"  # of a tokenizer that has several
 PEFT_PREFIX = "base_model.model."
 PEFT_LEAVES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", TOKEN_ROWS: "token_adapter.trainable_tokens_delta"}
 
