@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts-file",
         type=Path,
         metavar="FILE",
-        help="a prompt on each line, or a table with the column `prompt`; the answers are printed as JSON Lines",
+        help="a prompt on each line, or rows as in training; the answers are printed as JSON Lines",
     )
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
@@ -36,12 +36,16 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= args.temperature < math.inf:
         raise UserError("--temperature must be 0, or a number above it.")
 
-    from torchtitan_ext.inference.prompting import Prompt, complete_each, read_prompts
+    from torchtitan_ext.inference.prompting import Prompt, complete_each, read_prompts, saved_column_map
 
     file, system = getattr(args, "prompts_file", None), getattr(args, "system", None)
-    prompts = read_prompts(file.expanduser(), system) if file else [Prompt(args.prompt, system)]
+    step = chosen_step(args)
+    if file:
+        prompts = read_prompts(file.expanduser(), system, saved_column_map(args.dump_folder, step))
+    else:
+        prompts = [Prompt(args.prompt, system)]
     sampling = args.max_new_tokens, args.temperature, args.seed
-    answers = complete_each(args.dump_folder, prompts, chosen_step(args), args.base_path, args.chat, *sampling)
+    answers = complete_each(args.dump_folder, prompts, step, args.base_path, args.chat, *sampling)
     for prompt, pieces in zip(prompts, answers, strict=True):
         for piece in [json.dumps({"prompt": prompt.text, "completion": "".join(pieces)})] if file else pieces:
             print(piece, end="", flush=True)

@@ -8,3 +8,4 @@ MAX_LAYERS = 2048
 MAX_WIDTH = 1 << 24
 MAX_VOCAB_SIZE = 1 << 24
 MAX_LOCAL_RANKS = 256
+MAX_PROMPT_TOKENS = 1 << 15  # or the model's own context, if that is longer

@@ -15,6 +15,7 @@ from torchtitan_ext.inference.trained import Rows, TrainedModel
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.machine.progress import track
+from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.nn.lora import NF4Linear
 
@@ -39,13 +40,21 @@ class Room:
         return cls(device, torch.get_device_module(device).mem_get_info(device)[0], host_bytes)
 
 
+def _numel_per_token(args: ModelArgs) -> int:
+    """What a token adds to the cache, and to the prompt's pass through an MLP."""
+    return 2 * args.n_layers * args.n_kv_heads * args.head_dim + 3 * args.ffn_dim
+
+
+def most_context_tokens(args: ModelArgs, room: Room) -> int:
+    """The tokens whose cache the device can hold in bf16, with no weight beside it."""
+    return int(_USABLE_SHARE * room.device_bytes) // (2 * _numel_per_token(args))
+
+
 def load_for_inference(model: TrainedModel, room: Room, context_tokens: int) -> Decoder:
     """In fp32 if all of it fits on the device, and in bf16 otherwise."""
     args = model.args
-    cache_numel = 2 * args.n_layers * args.n_kv_heads * args.head_dim * context_tokens
-    # Beside the cache: the prompt's pass through an MLP, and one weight that is on its way in.
     largest_numel = max(each.numel for each in model.spec.parameters.values())
-    working_numel = cache_numel + 3 * context_tokens * args.ffn_dim + 2 * largest_numel
+    working_numel = context_tokens * _numel_per_token(args) + 2 * largest_numel  # one weight is on its way in
     device_bytes, host_bytes = _USABLE_SHARE * room.device_bytes, _USABLE_SHARE * room.host_bytes
     dtype = torch.float32 if 4 * (args.parameter_count + working_numel) <= device_bytes else torch.bfloat16
 

@@ -3,25 +3,25 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from torchtitan_ext.checkpoint.folder import kept_from_pruning, read_newest
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
-from torchtitan_ext.config.sections.data import DataOptions
-from torchtitan_ext.config.text import read_text
-from torchtitan_ext.data.chat import prompt_tokens, template_for, with_template
-from torchtitan_ext.data.examples import MAX_ROW_CHARS
-from torchtitan_ext.data.files import format_suffix
-from torchtitan_ext.data.records import RECORD_SUFFIXES, read_records
+from torchtitan_ext.config.limits import MAX_PROMPT_TOKENS, MAX_SEQ_LEN
 from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.inference.adapter_folder import adapted_model
+from torchtitan_ext.inference.adapter_folder import adapted_model, adapter_tokenizer
 from torchtitan_ext.inference.generation import generate_tokens, stream_text
-from torchtitan_ext.inference.placement import Room, load_for_inference
-from torchtitan_ext.inference.trained import TrainedModel, saved_tokenizer, trained_model, was_tuned_on_chats
+from torchtitan_ext.inference.placement import Room, load_for_inference, most_context_tokens
+from torchtitan_ext.inference.prompts import Prompt, Prompter, read_prompts
+from torchtitan_ext.inference.trained import (
+    TrainedModel,
+    saved_data_options,
+    saved_tokenizer,
+    trained_model,
+    was_tuned_on_chats,
+)
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE
@@ -29,33 +29,9 @@ from torchtitan_ext.models.hf.weights import HuggingFaceWeights
 
 logger = logging.getLogger(__name__)
 
-_Opened = tuple[TrainedModel, Tokenizer, bool, Mapping[str, Any] | None]
+__all__ = ["Prompt", "Prompter", "complete", "complete_each", "read_prompts", "saved_column_map"]
 
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    system: str | None = None
-
-
-class Prompter:
-    """From a prompt to the tokens that a model continues."""
-
-    def __init__(self, tokenizer: Tokenizer, is_chat: bool, variables: Mapping[str, Any] | None = None) -> None:
-        self._template = template_for(tokenizer, DataOptions()) if is_chat else None
-        self.tokenizer = with_template(tokenizer, self._template) if self._template else tokenizer
-        self._variables = variables
-
-    def tokens(self, prompt: str, system: str | None = None) -> list[int]:
-        if self._template:
-            turns = [*([("system", system)] if system else []), ("user", prompt)]
-            messages = [{"role": role, "content": content} for role, content in turns]
-            return prompt_tokens(self.tokenizer, self._template, messages, self._variables)
-        if system:
-            raise UserError("A system message needs the chat template. Add --chat, or leave it out.")
-        if tokens := ([] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]) + self.tokenizer.encode(prompt):
-            return tokens
-        raise UserError("The prompt is empty, and this tokenizer has no token that begins a text. Give some text.")
+_Opened = tuple[TrainedModel, Tokenizer, bool]
 
 
 def complete(
@@ -87,21 +63,17 @@ def complete_each(
 ) -> Iterator[Iterator[str]]:
     """The model is loaded once. Read each answer to its end before taking the next."""
     with ExitStack() as holds:  # a model that fits no memory is read again for each token
-        model, tokenizer, is_chat_model, variables = _open(folder.expanduser(), step, base_path, holds)
-        prompter = Prompter(tokenizer, is_chat_model if chat is None else chat, variables)
-        encoded = [prompter.tokens(prompt.text, prompt.system) for prompt in prompts]
+        model, tokenizer, is_chat_model = _open(folder.expanduser(), step, base_path, holds)
+        prompter = Prompter(tokenizer, is_chat_model if chat is None else chat)
+        encoded = list(map(prompter.tokens, prompts))
+        prompter.warn_of_omissions(prompts)
         if max(map(max, encoded)) >= model.args.vocab_size:
             raise UserError(
                 f"The tokenizer in {folder} has tokens that the model lacks. Use the model's own tokenizer."
             )
-        context_tokens = max(map(len, encoded)) + max_new_tokens
-        if context_tokens > model.args.max_seq_len:
-            logger.warning(
-                "The model was made for %d tokens, and this may run to %d.", model.args.max_seq_len, context_tokens
-            )
-
-        room = Room.measure()
-        module = load_for_inference(model, room, context_tokens)
+        room, longest = Room.measure(), max(map(len, encoded))
+        _check_lengths(model, room, longest, max_new_tokens)
+        module = load_for_inference(model, room, longest + max_new_tokens)
         for tokens in encoded:
             new_tokens = generate_tokens(
                 module,
@@ -117,46 +89,52 @@ def complete_each(
             yield stream_text(tokenizer, tokens, new_tokens)
 
 
-def read_prompts(path: Path, system: str | None) -> list[Prompt]:
-    """One on each line of a text file, or in the column `prompt` of a table, which may have a `system` too."""
-    if not path.is_file():
-        raise UserError(f"{path} is not a file. Give --prompts-file a text file with a prompt on each line.")
-    if format_suffix(path) not in RECORD_SUFFIXES:
-        prompts = [Prompt(line, system) for line in read_text(path).split("\n") if line.strip()]
-    else:
-        prompts = []
-        for row in read_records(path, MAX_ROW_CHARS):
-            if "prompt" not in row.fields:
-                raise row.error(f'expected a column "prompt", but found {row.column_names()}. Rename yours.')
-            text, own_system = (row.text(row.fields.get(name), name) for name in ("prompt", "system"))
-            prompts.append(Prompt(text, own_system or system))
-    if not prompts:
-        raise UserError(f"{path} has no prompts. Write one on each line.")
-    return prompts
+def _check_lengths(model: TrainedModel, room: Room, prompt_tokens: int, max_new_tokens: int) -> None:
+    args = model.args
+    if prompt_tokens > (limit := max(args.max_seq_len, MAX_PROMPT_TOKENS)):
+        raise UserError(
+            f"A prompt has {prompt_tokens:,} tokens, and the limit for this model is {limit:,}. Shorten it."
+        )
+    limit = min(MAX_SEQ_LEN, most_context_tokens(args, room))
+    if (context_tokens := prompt_tokens + max_new_tokens) > limit:
+        raise UserError(
+            f"The prompt and --max-new-tokens come to {context_tokens:,} tokens, and the limit for this model in the "
+            f"free memory is {limit:,}. Lower --max-new-tokens, or shorten the prompt."
+        )
+    if context_tokens > args.max_seq_len:
+        logger.warning("The model was made for %d tokens, and this may run to %d.", args.max_seq_len, context_tokens)
+
+
+def saved_column_map(folder: Path, step: int | None) -> Mapping[str, str]:
+    """The run's `data.columns`. An export has none."""
+    if _is_exported(folder := folder.expanduser()):
+        return {}
+    return read_newest(folder, step, lambda path: saved_data_options(SavedCheckpoint(path).manifest).column_map)
+
+
+def _is_exported(folder: Path) -> bool:
+    config_file = folder / "config.json"  # a dump folder has one too: the run's
+    return (folder / PEFT_CONFIG_FILE).is_file() or (config_file.is_file() and "model_type" in read_json(config_file))
 
 
 def _open(folder: Path, step: int | None, base_path: str | None, holds: ExitStack) -> _Opened:
-    """The model, its tokenizer, whether it expects a chat, and what its template was given in training."""
-    is_adapter, config_file = (folder / PEFT_CONFIG_FILE).is_file(), folder / "config.json"
-    # A dump folder has a config.json too: the run's.
-    if not is_adapter and not (config_file.is_file() and "model_type" in read_json(config_file)):
+    """The model, its tokenizer, and whether it expects a chat."""
+    if not _is_exported(folder):
 
         def open_step(path: Path) -> _Opened:
             holds.enter_context(kept_from_pruning(path))
             saved = SavedCheckpoint(path)
-            model, config = trained_model(saved, base_path=base_path), saved.manifest.config
-            return model, saved_tokenizer(saved), was_tuned_on_chats(saved), config.get("data.chat_template_kwargs")
+            return trained_model(saved, base_path=base_path), saved_tokenizer(saved), was_tuned_on_chats(saved)
 
         return read_newest(folder, step, open_step)
     if step is not None:
         raise UserError(f"{folder} is an exported model, which has no steps. Leave out --step.")
-    if is_adapter:
-        model = adapted_model(folder, base_path)
+    if (folder / PEFT_CONFIG_FILE).is_file():
+        model, tokenizer = adapted_model(folder, base_path), adapter_tokenizer(folder, base_path)
     elif base_path:
         raise UserError(f"{folder} is a whole model, with no base. Leave out --base-path.")
     else:
         files = ModelFiles(str(folder))
         args = read_architecture(files)
-        model = TrainedModel(args.spec, HuggingFaceWeights(files, args))
-    tokenizer = load_tokenizer(folder)
-    return model, tokenizer, tokenizer.chat_template is not None, None
+        model, tokenizer = TrainedModel(args.spec, HuggingFaceWeights(files, args)), load_tokenizer(folder)
+    return model, tokenizer, tokenizer.chat_template is not None

@@ -1,6 +1,7 @@
 """The model as it stands in a run, sharded and offloaded, for forward passes between steps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.inference.prompting import Prompter
+from torchtitan_ext.inference.prompts import Prompt, Prompter, PromptSource
 from torchtitan_ext.training.run import Run
 
 
@@ -18,18 +19,20 @@ class LiveModel:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._checked: set[str] = set()  # the prompts of whose omissions it has warned
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """(sequences, tokens, vocabulary) logits in fp32 on the host, without dropout or gradients."""
         return self._logits(tokens.cpu(), torch.ones(tokens.shape, dtype=torch.bool)).view(*tokens.shape, -1)
 
-    def generate(self, prompts: Sequence[str], max_new_tokens: int = 48) -> list[str]:
+    def generate(self, prompts: Sequence[PromptSource], max_new_tokens: int = 48) -> list[str]:
         """Greedily, and through the chat template if the run is on chats.
 
-        There is no cache, so each new token is one forward pass for all the prompts.
+        A prompt is a text, a row as in training, or a list of messages. There is no cache, so each new token is
+        one forward pass for all the prompts.
         """
         prompter, room = self.prompter, self._run.config.training.seq_len
-        encoded = [prompter.tokens(prompt) for prompt in prompts]
+        encoded = self.encode(prompts)
         starts = torch.tensor([len(tokens) for tokens in encoded])
         if (longest := int(starts.max())) >= room:
             raise UserError(f"A prompt has {longest:,} tokens, and training.seq_len is {room:,}. Use a shorter one.")
@@ -49,10 +52,19 @@ class LiveModel:
             for row, start, end in zip(tokens, starts, ends, strict=True)
         ]
 
+    def encode(self, prompts: Sequence[PromptSource]) -> list[list[int]]:
+        read = [Prompt.of(prompt, self._run.config.data.column_map) for prompt in prompts]
+        encoded = list(map(self.prompter.tokens, read))
+        self.prompter.warn_of_omissions([prompt for prompt in read if repr(prompt) not in self._checked])
+        self._checked.update(map(repr, read))
+        return encoded
+
     @cached_property
     def prompter(self) -> Prompter:
         assert self._run.tokenizer is not None
-        return Prompter(self._run.tokenizer, self._run.feed.has_chats, self._run.config.data.chat_template_kwargs)
+        data = self._run.config.data
+        tokenizer = replace(self._run.tokenizer, parses_special_tokens=data.reads_special_tokens)
+        return Prompter(tokenizer, self._run.feed.has_chats and data.apply_chat_template, data.chat_template_kwargs)
 
     def _logits(self, tokens: Tensor, is_wanted: Tensor) -> Tensor:
         built, layout = self._run.built, self._run.world.layout

@@ -10,8 +10,12 @@ logger = logging.getLogger(__name__)
 
 
 def check_sample_prompts(model: LiveModel, options: ValidationOptions, seq_len: int) -> None:
-    for prompt in options.sample_prompts:
-        if (length := len(model.prompter.tokens(prompt))) >= seq_len:
+    try:
+        encoded = model.encode(options.sample_prompts) if options.sample_prompts else []
+    except UserError as error:
+        raise UserError(f"validation.sample_prompts: {error}") from None
+    for length in map(len, encoded):
+        if length >= seq_len:
             raise UserError(
                 f"validation.sample_prompts has one of {length:,} tokens, which leaves no room for an answer in "
                 f"training.seq_len ({seq_len:,}). Shorten it."

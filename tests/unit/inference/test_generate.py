@@ -3,12 +3,16 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests import simdevice
-from tests.support.hf_models import LLAMA3_ROPE, load_llama, save_llama
+from tests.support.chat_oracle import oracle
+from tests.support.data_fixtures import make_tokenizer, write_rows
+from tests.support.hf_models import LLAMA3_ROPE, load_llama, peft_adapter, save_llama, save_tokenizer
+from tests.support.random_chats import CHANGING_TEMPLATES, random_chat
 from tests.support.saved_runs import TOKENS, save_run
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.cli import main
@@ -16,6 +20,7 @@ from torchtitan_ext.data.tokenizer import load_tokenizer
 from torchtitan_ext.export import export_checkpoint
 from torchtitan_ext.inference.generation import generate_tokens, stream_text
 from torchtitan_ext.inference.placement import Room, load_for_inference
+from torchtitan_ext.inference.prompts import Prompt, Prompter, read_prompts
 from torchtitan_ext.inference.trained import trained_model
 
 CPU = torch.device("cpu")
@@ -147,3 +152,82 @@ def test_on_an_accelerator_that_is_large_enough_and_on_one_that_is_not(tmp_path,
 def test_bad_arguments_are_explained(base, capsys, flags, message):
     assert main(["generate", str(base), "--prompt", "x", *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", "x " * 200_000], "the limit for this model is 32,768"),
+        (["--prompt", "x" * 2_000_000], "1,000,000"),
+        (["--prompt", "x", "--max-new-tokens", str(10**10)], "Lower --max-new-tokens"),
+    ],
+    ids=["tokens", "characters", "new tokens"],
+)
+def test_a_length_beyond_the_limit_is_refused_with_it(base, capsys, flags, message):
+    assert main(["generate", str(base), *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_prompt_is_read_as_a_training_row_is(tmp_path):
+    chat, template = random_chat(3), CHANGING_TEMPLATES["tools at the last question"]
+    system, asked = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add\n\n1 and 2"}
+    spoken = [{"from": "human", "value": asked["content"]}]
+    rows = [
+        (chat, chat["messages"][:-1]),
+        ({"instruction": "Add", "input": "1 and 2", "output": "3", "system_prompt": "Be brief."}, [system, asked]),
+        ({"conversations": spoken, "tools": json.dumps(chat["tools"])}, [asked]),
+        ({"question": asked["content"], "chosen": "3", "rejected": "4"}, [asked]),
+        ({"chosen": [asked, chat["messages"][-1]], "rejected": [asked, chat["messages"][-1]]}, [asked]),
+    ]
+    prompter = Prompter(replace(make_tokenizer("chatml"), chat_template=template), is_chat=True)
+    prompts = read_prompts(write_rows(tmp_path / "a.jsonl", [row for row, _ in rows]), None)
+    for prompt, (row, messages) in zip(prompts, rows, strict=True):
+        given = {"tools": chat["tools"] if "tools" in row else None, "chat_template": template, "return_dict": False}
+        expected = oracle("chatml").apply_chat_template(messages, add_generation_prompt=True, **given)
+        assert prompter.tokens(prompt) == prompter.tokens(Prompt.of(row)) == expected
+
+
+def test_what_the_template_leaves_out_of_a_prompt_is_named(base, tmp_path, caplog, capsys):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "Go", "tools": random_chat(0)["tools"], "mood": "calm"}])
+    flags = ["generate", str(base), "--prompts-file", str(path), "--max-new-tokens", "1"]
+    assert main(flags) == 0
+    said = caplog.text + capsys.readouterr().err
+    assert 'does not read "tools"' in said and '"mood" is not read' in said
+    assert main([*flags, "--no-chat"]) == 1 and "need the chat template" in capsys.readouterr().err
+
+
+def test_an_adapter_with_no_tokenizer_speaks_as_its_base(base, tmp_path, generate):
+    peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj"]).merge_and_unload().save_pretrained(
+        tmp_path / "m"
+    )
+    assert generate(tmp_path / "adapter") == transformers_text(save_tokenizer(tmp_path / "m"), chat=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
+@pytest.mark.parametrize(
+    ("target", "start", "message"),
+    [
+        ("lm_head", True, "has an adapter on lm_head"),
+        ("embed_tokens", True, "has an adapter on embed_tokens"),
+        *(("v_proj", start, f"init_lora_weights to '{start}'") for start in ("astra", "pissa_niter_4", "yet_unknown")),
+        *(("v_proj", start, None) for start in ("gaussian", "eva", False)),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_is_refused_with_the_cause(base, tmp_path, capsys, target, start, message):
+    peft_adapter(base, tmp_path, target_modules=["q_proj", target])
+    settings = tmp_path / "adapter_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"init_lora_weights": start}))
+    assert main(["generate", str(tmp_path), "--prompt", "x", "--max-new-tokens", "1"]) == bool(message)
+    assert (message or "") in capsys.readouterr().err
+
+
+def test_an_adapter_that_has_trained_the_biases_is_refused_with_that_cause(tmp_path, capsys):
+    from peft import LoraConfig, get_peft_model
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = Qwen2ForCausalLM(Qwen2Config(vocab_size=384, num_hidden_layers=1, **sizes))
+    model.save_pretrained(save_tokenizer(tmp_path / "base"))
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"], bias="lora_only")).save_pretrained(tmp_path / "lora")
+    assert main(["generate", str(tmp_path / "lora"), "--prompt", "x", "--base-path", str(tmp_path / "base")]) == 1
+    assert "biases too" in capsys.readouterr().err
