@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -376,6 +376,16 @@ class FSDPGroup:
                     free()
                 group._sharded_state = ShardedState.SHARDED
 
+        def pre_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+            is_entering = group._training_state is not TrainingState.FORWARD
+            group._training_state = TrainingState.FORWARD
+            self.gather()
+            if not (is_entering and torch.is_grad_enabled()):
+                return args, kwargs
+            if kwargs or not _only_first_needs_gradient(args):
+                return group._register_post_backward_hook(args, kwargs)
+            return (_ThenCall.apply(args[0], group.post_backward), *args[1:]), kwargs
+
         def pre_backward(default_prefetch: bool, *unused: object) -> None:
             if group._training_state is not TrainingState.PRE_BACKWARD:
                 group._training_state = TrainingState.PRE_BACKWARD
@@ -388,8 +398,29 @@ class FSDPGroup:
             if group.reshard_after_backward:
                 group._to_sharded()
 
-        self._start_gather, self._finish_gather = unshard, wait_for_unshard
-        group._to_sharded, group.pre_backward, self._end_backward = to_sharded, pre_backward, post_backward
+        self._start_gather, self._finish_gather, self._end_backward = unshard, wait_for_unshard, post_backward
+        group._to_sharded, group.pre_forward, group.pre_backward = to_sharded, pre_forward, pre_backward
+
+
+def _only_first_needs_gradient(args: tuple[Any, ...]) -> bool:
+    if not args or any(isinstance(each, (list, tuple, dict)) or is_dataclass(each) for each in args):
+        return False
+    first, *others = (isinstance(each, Tensor) and each.requires_grad for each in args)
+    return first and not any(others)
+
+
+class _ThenCall(torch.autograd.Function):
+    """Calls `hook` once `x` has its gradient. FSDP2's own function searches the arguments, and takes longer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, hook: Callable[[], None]) -> Tensor:
+        ctx.hook = hook
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.hook()
+        return grad, None
 
 
 class _ModuleParameters:

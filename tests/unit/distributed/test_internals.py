@@ -16,6 +16,7 @@ GROUP = """
     fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
     _wait_all_gather_streams_on_event is_unsharded finalize_backward _to_sharded _prefetch_unshard
     _all_gather_output _sharded_state _training_state unshard_in_backward reshard_after_backward pre_backward
+    pre_forward _register_post_backward_hook
     _backward_prefetch _post_forward_indices
 """
 PARAMETER = """
