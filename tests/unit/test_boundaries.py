@@ -43,7 +43,8 @@ def files_that_say(pattern):
 def test_only_an_extension_names_its_keys(extension):
     keys = "|".join(map(re.escape, options_of(extension)))
     own = Path(inspect.getfile(extension)).relative_to(PACKAGE).as_posix()
-    assert files_that_say(rf"""['"\s`-]({keys})(?![\w(]|\.{{)""") == {own}
+    # What is called or indexed is Python: `optimizer.state[parameter]` is torch's.
+    assert files_that_say(rf"""['"\s`-]({keys})(?![\w(\[]|\.{{)""") == {own}
 
 
 def test_only_the_models_name_llama_and_its_parameters():
