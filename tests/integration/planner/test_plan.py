@@ -205,9 +205,9 @@ def test_the_speed_and_the_length_of_the_run_follow_from_the_step(plan):
     assert answer["estimated_run_seconds"] == pytest.approx(100 * seconds)
     matrices = 126 * 16384 * (2 * 16384 + 2 * 1024 + 3 * 53248)
     assert answer["frozen_disk_bytes"] == pytest.approx(matrices * 4.5 / 8, rel=1e-3)
-    assert answer["estimated_busy_seconds"]["disk"] == pytest.approx(
-        2 * 123 / 126 * answer["frozen_disk_bytes"] / 2e9, rel=0.01
-    )
+    # The base is read twice, but for three blocks in the host's buffers. The adapters' state is read and written.
+    moved_bytes = 2 * 123 / 126 * answer["frozen_disk_bytes"] + 2 * answer["disk_bytes"]
+    assert answer["estimated_busy_seconds"]["disk"] == pytest.approx(moved_bytes / 2e9, rel=1e-3)
 
     out, comments = plan(*words)[1], (REPOSITORY / "train_configs" / f"{words[0]}.toml").read_text()
     assert "230 s, bound by the disk" in out and "36 tokens/s, and 6.3 hours for the run's 100 steps" in out
