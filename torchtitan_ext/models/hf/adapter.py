@@ -34,7 +34,8 @@ _VARIANTS = (
 )
 # Other starts, such as PiSSA's, take a part out of the base, and the adapter is right only on what is left.
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-_ON_A_TABLE = re.compile(rf"\b(?:({HF_HEAD})\.lora_|(\w+)\.lora_embedding_)")
+# PEFT saves an adapted table's weight beside its adapter. An untied head's adapter that comes alone does load.
+_ON_A_TABLE = re.compile(rf"\b(?:({HF_HEAD})\.(?:lora_|base_layer\.weight)|(\w+)\.lora_embedding_)")
 _COPIES_OF_THE_BASE = (".original_module.", ".token_adapter.base_layer.")  # PEFT adds these to a resized model's
 
 
@@ -91,11 +92,6 @@ class PeftAdapter:
             raise UserError(f"The {PEFT_CONFIG_FILE} of {self._location} has a bad value ({error}). Mend it.") from None
 
     def _describe(self, spec: ModelSpec, stored: dict[str, StoredTensor], dropout: float) -> ModelSpec:
-        if tables := sorted({found[1] or found[2] for key in stored if (found := _ON_A_TABLE.search(key))}):
-            raise UserError(
-                f"{self._location} has an adapter on {' and '.join(tables)}, and only a block's layers take one here. "
-                "Merge it with PEFT first, and use the merged model."
-            )
         for weight in spec.args.spec.parameters.values():
             layer = hf_layer(spec, weight.module)
             if weight.role != "embedding" and (a := stored.get(f"{layer}.{PEFT_LEAVES['lora_a']}")):
@@ -121,6 +117,11 @@ class PeftAdapter:
         if any(key.endswith(".base_layer.bias") for key in stored):
             raise UserError(
                 f'{self._location} has trained its base\'s biases too ("bias" is set). Merge it with PEFT first.'
+            )
+        if tables := sorted({found[1] or found[2] for key in stored if (found := _ON_A_TABLE.search(key))}):
+            raise UserError(
+                f"{self._location} has an adapter on {' and '.join(tables)}, which cannot be applied here. "
+                "Merge it with PEFT first, and use the merged model."
             )
         if stored:
             raise self._for_another_model(f"there is no place for its {first_few(list(stored), 1)}")
