@@ -114,7 +114,8 @@ def test_packed_examples_take_one_attention_call_and_the_step_still_reads_the_de
     values = chats(tmp_path) | accumulating(2, size=2) | {"offload.max_micro_batches": 1} | OFFLOAD
     (kernels, counters), (per_op, _), (in_fp32, _) = kernels_of_a_step(values, values | recompute("op"), values | FP32)
     for counted in (kernels, per_op):
-        assert counted["_flash_attention_forward"] == counted["_flash_attention_backward"] == 2 * 4
+        assert counted["_flash_attention_forward"] == 2 * 4
+        assert counted["_flash_attention_backward"] == 2 * 2 * 4  # examples this short take two, to bound the workspace
         assert not any("scaled_dot_product" in name for name in counted)
     assert (counters.blocking_copies_to_host, counters.blocking_copies_to_device) == (1, 0)
     assert counters.host_syncs == 1  # for the last gradient to land
