@@ -72,10 +72,18 @@ class ModelState:
         if self._units[0].group.has_begun_backward and not is_in_backward():
             self.end_pass()
 
+    def zero_gradients(self, set_to_none: bool) -> None:
+        _wait_for_autograd(self._device)  # a pass that failed may be only just entering the model
+        self.recover()
+        self.gradients.zero(set_to_none)
+        for stored in self.parameters:
+            stored.assigned = None
+
     def end_pass(self) -> None:
         """For when no pass is running. FSDP2 is still in the middle of one that has failed."""
         group = self._units[0].group
         if group.has_begun_backward:
+            _wait_for_autograd(self._device)
             self.gradients.lose()
         if group.abandon_pass():
             release([unit for unit in self._units if unit.layer is not None])
@@ -93,3 +101,14 @@ class ModelState:
                 "create_graph=True, as a gradient penalty does. Use finite differences, or do not offload this model."
             )
         self.gradients.begin_backward()
+
+
+def _wait_for_autograd(device: torch.device) -> None:
+    """`backward` raises an error from a host tensor's node at once, while the device's thread may be in our hooks.
+
+    That thread runs one node at a time and skips the rest of a failed pass, so it is idle after a pass of our own.
+    """
+    if device.type != "cpu" and not is_in_backward():
+        with torch.inference_mode(False), torch.enable_grad():
+            empty = torch.empty(0, device=device, requires_grad=True)
+            torch.autograd.grad(empty.view(0), empty, empty.detach())

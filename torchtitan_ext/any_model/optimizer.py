@@ -102,10 +102,7 @@ class OffloadedAdamW(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._model_state.recover()
-        self._gradients.zero(set_to_none)
-        for stored in self._model_state.parameters:
-            stored.assigned = None
+        self._model_state.zero_gradients(set_to_none)
 
     def wait(self) -> None:
         """Return when the last update is in the model's weights. The model's own methods do this by themselves."""

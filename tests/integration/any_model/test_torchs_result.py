@@ -4,6 +4,8 @@ import copy
 import io
 import math
 import tempfile
+import threading
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -179,10 +181,10 @@ class Unruly(nn.Module):
         return SimpleNamespace(hidden=self.layer(x @ self.rotation + self.table(rows) + rows[:, None] / 2))
 
 
-class UnrulyNet(nn.ModuleList):
+class UnrulyNet(nn.Sequential):
     def __init__(self):
         torch.manual_seed(0)
-        super().__init__([nn.Embedding(9, 6), Unruly(), Unruly()])
+        super().__init__(nn.Embedding(9, 6), Unruly(), Unruly())
 
     def forward(self, tokens):
         x = self[0](tokens)
@@ -421,3 +423,27 @@ def test_it_goes_on_wherever_memory_has_run_out():
     on_ranks(
         1, _each, [partial(_run_out_of_memory_everywhere, each) for each in ({}, {"resident_blocks": 2})], device="sim"
     )
+
+
+def _fail_on_the_host_while_the_device_is_busy():
+    """Autograd has a thread for each device, and `backward` raises the host's error without waiting for it."""
+    ours, plain = _pair()
+    for clean_up in (ours.optimizer.zero_grad, lambda: ours.model.head.weight.grad):
+        has_begun, has_ended = threading.Event(), threading.Event()
+
+        def linger(_, has_begun=has_begun, has_ended=has_ended):
+            has_begun.set()
+            time.sleep(0.2)
+            has_ended.set()
+
+        on_host = torch.ones((), requires_grad=True)
+        on_host.register_hook(lambda _, has_begun=has_begun: has_begun.wait(10) / 0)
+        with ours.model.blocks[1].up.weight.register_hook(linger), pytest.raises(ZeroDivisionError):
+            (ours.model(ours._tokens()).sum() + on_host).backward()
+        clean_up()
+        assert has_ended.is_set()
+        _assert_next_step_alike(ours, plain)
+
+
+def test_it_goes_on_after_an_error_in_the_hosts_part_of_backward(accelerator):
+    on_ranks(1, _each, [_fail_on_the_host_while_the_device_is_busy], device=accelerator())
