@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torchtitan_ext.any_model.calls import is_in_place, name_of, tensors_in
+from torchtitan_ext.any_model.internals import without_subclass_functions
 from torchtitan_ext.any_model.parameters import StandIn
 from torchtitan_ext.any_model.stored import StoredParameter
 from torchtitan_ext.any_model.weights import own_part
-from torchtitan_ext.distributed.internals import without_subclass_functions
 from torchtitan_ext.distributed.shard import Shard
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.optim.state import FIELDS, Field

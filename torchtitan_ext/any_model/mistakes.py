@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torchtitan_ext.any_model.internals import is_transforming
 from torchtitan_ext.any_model.parameters import StandIn
 from torchtitan_ext.any_model.stored import StoredParameter
-from torchtitan_ext.distributed.internals import is_transforming
 from torchtitan_ext.errors import UserError, first_few
 
 _ORDER = (

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from torchtitan_ext.any_model.gradients import Gradients
+from torchtitan_ext.any_model.internals import is_in_backward
 from torchtitan_ext.any_model.mistakes import check_parameters, guard_registration, refuse_transforms
 from torchtitan_ext.any_model.parameters import mark_gathered, mark_released, stand_in_for
 from torchtitan_ext.any_model.reducer import EditableReducer
 from torchtitan_ext.any_model.stored import StoredParameter
 from torchtitan_ext.any_model.weights import Original
 from torchtitan_ext.any_model.wiring import release
-from torchtitan_ext.distributed.internals import is_in_backward
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.errors import UserError

@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy
 
 from torchtitan_ext.any_model.blocks import choose_blocks
+from torchtitan_ext.any_model.internals import has_accumulation_hooks
 from torchtitan_ext.any_model.mistakes import is_offloaded
 from torchtitan_ext.any_model.model_state import ModelState
 from torchtitan_ext.any_model.optimizer import OffloadedAdamW, adam_options, members_of
@@ -23,7 +24,6 @@ from torchtitan_ext.any_model.parameters import no_accumulation_hooks
 from torchtitan_ext.any_model.reducer import EditableReducer
 from torchtitan_ext.any_model.weights import move_in, originals_of, serve_state_dict, share_buffers
 from torchtitan_ext.any_model.wiring import wire_blocks, wire_forward, wire_methods
-from torchtitan_ext.distributed.internals import has_accumulation_hooks
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.world import World, join_process_group
 from torchtitan_ext.engine.fast.engine import FastEngine, FastSettings

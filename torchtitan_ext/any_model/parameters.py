@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtitan_ext.any_model.calls import is_in_place, map_tensors, name_of, names_in, tensors_in
+from torchtitan_ext.any_model.internals import hooks_of, is_in_backward, without_subclass_functions
 from torchtitan_ext.any_model.stored import StoredParameter
-from torchtitan_ext.distributed.internals import hooks_of, is_in_backward, without_subclass_functions
 from torchtitan_ext.errors import UserError
 
 # Properties and methods that need no values.

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtitan_ext.any_model.absent_gradient import AbsentGradient
 from torchtitan_ext.any_model.gradients import Gradients
+from torchtitan_ext.any_model.internals import point_at, shift_version, version_of, without_subclass_functions
 from torchtitan_ext.any_model.weights import Original, for_state_dict, own_part, refined
-from torchtitan_ext.distributed.internals import point_at, shift_version, version_of, without_subclass_functions
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.engine.fast.unit_state import UnitState

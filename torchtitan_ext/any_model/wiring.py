@@ -17,9 +17,9 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from torchtitan_ext.any_model.blocks import modules_outside
 from torchtitan_ext.any_model.calls import tensors_in
+from torchtitan_ext.any_model.internals import base_of, is_in_backward
 from torchtitan_ext.any_model.parameters import NO_COPIES, GatheredWeight
 from torchtitan_ext.any_model.precision import MixedPrecision
-from torchtitan_ext.distributed.internals import base_of, is_in_backward
 from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.parallel.fsdp import ShardedUnit

@@ -1,4 +1,4 @@
-"""The private names that distributed/internals.py relies on. A failure here says which one torch has moved."""
+"""The private names that the internals.py modules rely on. A failure here says which one torch has moved."""
 
 import inspect
 import operator
