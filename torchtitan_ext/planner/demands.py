@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from torchtitan_ext.engine.fast.depths import MICRO_BATCHES_ON_DEVICE
 from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.workload import Workload
@@ -11,7 +12,6 @@ _FLOAT32_SLOWDOWN = 4
 _FLOAT8_SPEEDUP = 1.3  # compiled
 _ATTENTION_BACKWARD = 2.5  # of its forward
 _COSTLY_WIDTHS = 4  # what "op" keeps of a block, in attention's outputs
-_STAYING_MICRO_BATCHES = 3  # on the device, from one block to the next
 
 # Bytes of the device's memory, as the twins move them. The references move several times as many.
 _REFERENCE_TRAFFIC, _REFERENCE_NF4_TRAFFIC = 3, 5
@@ -184,4 +184,4 @@ class _Step:
     @property
     def _passed_bytes(self) -> float:
         """Of those that pass from one block to the next by way of the host."""
-        return self.hidden_bytes / self.layout.tensor * max(0, 1 - _STAYING_MICRO_BATCHES / self.work.together)
+        return self.hidden_bytes / self.layout.tensor * max(0, 1 - MICRO_BATCHES_ON_DEVICE / self.work.together)

@@ -5,6 +5,7 @@ It ranks settings and finds the bottleneck. It agrees with benchmarks/replay.py,
 
 from dataclasses import dataclass
 
+from torchtitan_ext.engine.fast.depths import DISK_BUFFERS
 from torchtitan_ext.engine.fast.update_mode import SHARE_AFTER_BACKWARD
 from torchtitan_ext.planner.demands import Demand, demands
 from torchtitan_ext.planner.machine import Machine, Speeds
@@ -16,7 +17,6 @@ LAUNCH_SECONDS = 25e-6  # of the host, with all the Python that leads up to one.
 KERNEL_START_SECONDS = 2e-6  # of the GPU
 EARLY_UPDATE_COST = 1.15  # as a whole, with enough cores to be bound by memory: it moves 28 bytes in place of 26
 _UNHIDDEN = 0.04  # of the work that overlaps the slowest part: that of the first unit and of the last
-_BUFFERED_BLOCKS = 3  # of a base on a disk, which the host still has when a pass turns round
 _BLOCKS_BEHIND = 2  # whose early update is unfinished when backward ends
 _RESIDENT_UPDATE_BYTES = 30  # of the device's memory, for each parameter: the norm, and Adam
 
@@ -75,7 +75,7 @@ def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> Step
     disk_bytes_per_second = speeds.disk_bytes_per_second / machine.local_ranks
     state_on_disk = 2 * work.state.disk / disk_bytes_per_second
     base_on_disk = 2 * work.backwards * work.streamed_bytes / disk_bytes_per_second
-    base_on_disk *= max(0, 1 - _BUFFERED_BLOCKS * layout.pipeline / work.model.n_layers)
+    base_on_disk *= max(0, 1 - DISK_BUFFERS * layout.pipeline / work.model.n_layers)  # still there as a pass turns
     idle_tokens = speeds.matmul_flops / speeds.memory_bytes_per_second
     directions = [_busy_seconds(each, machine, speeds) for each in demands(work, machine, idle_tokens)]
     resident_update = work.resident.trained * work.share * _RESIDENT_UPDATE_BYTES / speeds.memory_bytes_per_second

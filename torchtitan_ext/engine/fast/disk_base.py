@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_ext.engine.fast.depths import DISK_BUFFERS
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.prepared_file import PreparedFile
 from torchtitan_ext.errors import UserError
@@ -27,7 +28,7 @@ from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.threads import sleep_until
 from torchtitan_ext.parallel.fsdp import ShardedUnit
 
-BUFFERS = 3  # one that the device is taking, and two ahead
+BUFFERS = DISK_BUFFERS
 CHUNK_BYTES = 16 << 20
 _THREADS = 4  # an NVMe disk needs several requests in flight
 

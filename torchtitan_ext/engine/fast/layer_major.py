@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from torchtitan_ext.config.strategy import Keep
 from torchtitan_ext.engine.fast.activation_offload import ActivationOffload, Offloaded
+from torchtitan_ext.engine.fast.depths import MICRO_BATCHES_ON_DEVICE
 from torchtitan_ext.engine.fast.kept_outputs import KeptOutputs
 from torchtitan_ext.engine.units import EmbeddingUnit, LossUnit, MicroBatch, Unit
 from torchtitan_ext.nn.lora import holding_dequantized
@@ -34,7 +35,6 @@ from torchtitan_ext.nn.rerun import Rerun
 
 Backward = Callable[[], None]
 
-_ON_DEVICE = 3  # micro-batches
 _KEPT_OPERATORS = {"attention": is_attention, "costly": is_costly}
 
 
@@ -71,12 +71,15 @@ class LayerMajor:
             yield number, tensors
             tensors.clear()
 
+    def _stays_on_device(self, number: int) -> bool:
+        return number in self._order[-MICRO_BATCHES_ON_DEVICE:]
+
     def _pass_on_output(self, number: int, output: Tensor) -> None:
-        self._hidden[number] = self._offload.offload(output, stays_on_device=number in self._order[-_ON_DEVICE:])
+        self._hidden[number] = self._offload.offload(output, stays_on_device=self._stays_on_device(number))
 
     def _pass_on_gradient(self, number: int, gradient: Tensor | None) -> None:
         assert gradient is not None
-        stays = number in self._order[-_ON_DEVICE:]
+        stays = self._stays_on_device(number)
         self._gradients[number] = Offloaded(gradient) if stays else self._offload.offload(gradient)
 
     def _prefetch_after(self, number: int, passes: dict[int, "_BlockPass"] | None = None) -> None:
