@@ -1,5 +1,6 @@
 """The lines that talk to CUDA itself: pinning, the bus, the allocator's failures, and what is asked of the card."""
 
+import os
 import pickle
 from unittest.mock import patch
 
@@ -7,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torchtitan_ext
 from tests import stubcuda
 from tests.support.any_model import MODELS, offload, train_steps
+from tests.support.ranks import on_ranks
 from tests.support.settings import COMPILE, tensor
 from tests.support.stub_runs import observe, on_cards
-from tests.support.training import OFFLOAD, plain_model, tiny_config, tiny_trainer
+from tests.support.training import OFFLOAD, TINY, plain_model, tiny_config, tiny_trainer
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.generation import generate_tokens
 from torchtitan_ext.machine import device as devices
@@ -125,3 +128,21 @@ def _traffic_under_offload_model(kinds):
 def test_offload_model_trains_other_peoples_models(ranks):
     traffic = on_cards("RTX 4090", _traffic_under_offload_model, ["gpt2", "recomputed", "peft"], ranks=ranks)
     assert all(device == "cuda" and gradients_out >= 1 for device, gradients_out in traffic.values()), traffic
+
+
+def _state_around_train(folder):
+    def state():
+        return torch.cuda.current_device(), [each.tolist() for each in torch.cuda.get_rng_state_all()]
+
+    del os.environ["LOCAL_RANK"]  # as in a notebook
+    torch.cuda.manual_seed_all(7)
+    torch.cuda.set_device(1)
+    before = state()
+    result = torchtitan_ext.train(TINY | SMALL | {"training.steps": 1, "job.dump_folder": folder})
+    return before, state(), len(result.metrics)
+
+
+def test_train_gives_the_caller_its_card_and_generators_back(tmp_path):
+    environment = stubcuda.environment(count=2)
+    before, after, steps = on_ranks(1, _state_around_train, tmp_path, device="cuda", environment=environment)[0]
+    assert after == before and before[0] == 1 and steps == 1
