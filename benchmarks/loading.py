@@ -19,10 +19,11 @@ import torch
 from harness import in_new_process, trainer_for
 from safetensors.torch import save_file
 
-from torchtitan_ext.data.vocabularies import byte_pipeline
+from torchtitan_ext.data.tokenization.vocabularies import byte_pipeline
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.source import starting_weights
+from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.weights.starting import starting_weights
 from torchtitan_ext.nn import nf4
 
 LLAMA_70B_BLOCKS = ModelArgs(8192, 1, 64, 8, 128, 28672, vocab_size=512)
@@ -40,7 +41,9 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 def write_model(folder: Path, args: ModelArgs) -> None:
-    tensors = {each.hf_name: torch.randn(each.shape, dtype=torch.bfloat16) for each in args.spec.parameters.values()}
+    tensors = {
+        each.hf_name: torch.randn(each.shape, dtype=torch.bfloat16) for each in plain_spec(args).parameters.values()
+    }
     save_file(tensors, folder / "model.safetensors")
     config = {
         "model_type": "llama",

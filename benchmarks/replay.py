@@ -23,11 +23,11 @@ from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import config_from_values, find_config, load_config, with_values
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine import bus
-from torchtitan_ext.planner.extrapolation import traced_settings
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import Machine, describe_machine
-from torchtitan_ext.planner.step_time import KERNEL_START_SECONDS, LAUNCH_SECONDS, estimate_step_time
-from torchtitan_ext.planner.timeline import Job
+from torchtitan_ext.planner.memory.extrapolation import traced_settings
+from torchtitan_ext.planner.memory.timeline import Job
+from torchtitan_ext.planner.speed.step_time import KERNEL_START_SECONDS, LAUNCH_SECONDS, estimate_step_time
 from torchtitan_ext.planner.workload import Workload
 
 LLAMA_8B = {"model.flavor": "8B", "training.local_batch_size": 1, "training.seq_len": 2048}

@@ -18,8 +18,8 @@ from torchtitan_ext.engine.fast.host_update import HostUpdate
 from torchtitan_ext.engine.fast.prepared_file import PreparedFile
 from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.machine.threads import PriorityThreads
-from torchtitan_ext.planner.step_time import EARLY_UPDATE_COST
-from torchtitan_ext.planner.timeline import Job
+from torchtitan_ext.planner.memory.timeline import Job
+from torchtitan_ext.planner.speed.step_time import EARLY_UPDATE_COST
 from torchtitan_ext.planner.tracing.dry_run import DryRun
 from torchtitan_ext.planner.tracing.internals import DEVICE_TYPE, TracedTensor
 from torchtitan_ext.planner.tracing.stand_ins import PlannedResources

@@ -15,7 +15,7 @@ import psutil
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.feed import open_feed
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 
 MIB = 1 << 20
 

@@ -21,7 +21,7 @@ from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.planner.known_models import model_to_plan
-from torchtitan_ext.planner.timeline import Job
+from torchtitan_ext.planner.memory.timeline import Job
 from torchtitan_ext.planner.tracing.dry_run import DryRun
 from torchtitan_ext.planner.tracing.internals import DEVICE_TYPE, Tracing
 

@@ -62,7 +62,7 @@ def accelerator(request):
 @pytest.fixture(scope="session")
 def tracer():
     """One tracing process for all plans, since it takes seconds to start."""
-    from torchtitan_ext.planner.tracer import Tracer
+    from torchtitan_ext.planner.memory.tracer import Tracer
 
     with Tracer() as tracer:
         yield tracer

@@ -12,6 +12,7 @@ from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, opt
 from torchtitan_ext.config.sections.data import check_dataset_name
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.family import ModelFamily
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
@@ -92,7 +93,7 @@ class Slot(Generic[T]):
 
 
 class Objective:
-    """What a step minimises. This one is the mean loss of the trained tokens; a subclass may set `judge`."""
+    """What a step minimises. This one is the mean loss of the trained tokens; a subclass may set `compute_loss`."""
 
     figures: Sequence[str] = ()  # what it reports beside the loss, as means over the same terms
     # Which model `prepare` asks in a run on a frozen base: that alone, or with the adapters that the run starts from.
@@ -101,7 +102,7 @@ class Objective:
 
     # From the log-probability of each label, (sequences, tokens), and the same rows of `annotate`'s tensors: the sums
     # over their terms of the loss and of each figure. The loss's derivative becomes each token's weight.
-    judge: Callable[[Tensor, Mapping[str, Tensor]], Sequence[Tensor]] | None = None
+    compute_loss: Callable[[Tensor, Mapping[str, Tensor]], Sequence[Tensor]] | None = None
 
     def terms(self, batch: Batch) -> tuple[int, int]:
         """What the loss is a mean over: how many this rank has, and how many the whole step has."""
@@ -205,7 +206,7 @@ def is_fully_described(config: Config) -> bool:
 
 
 def described_spec(config: Config, args: ModelArgs, built_in_only: bool = False) -> ModelSpec:
-    spec = args.spec
+    spec = plain_spec(args)
     for extension in extensions_of(config):
         if not (built_in_only and is_outside(extension)):
             spec = extension.describe(spec, config)

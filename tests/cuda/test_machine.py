@@ -19,6 +19,7 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.generation import generate_tokens
 from torchtitan_ext.machine import device as devices
 from torchtitan_ext.machine.bus import SLICE_BYTES
+from torchtitan_ext.models.families import plain_spec
 
 SMALL = {
     "model.n_layers": 2,
@@ -42,7 +43,7 @@ def test_a_host_that_will_pin_no_more_gets_one_warning_and_pageable_copies():
 
 def _pinned_bytes_during_and_after():
     with tiny_trainer(SMALL | OFFLOAD) as trainer:
-        during, held = stubcuda.counters().pinned_bytes, trainer.run.args.parameter_count
+        during, held = stubcuda.counters().pinned_bytes, plain_spec(trainer.run.args).numel
     return during, stubcuda.counters().pinned_bytes, held
 
 

@@ -10,9 +10,9 @@ from tests.support.training import (
     train_plainly,
 )
 from torchtitan_ext.distributed.shard import Box
-from torchtitan_ext.models.adapter_weights import AdaptedWeights
-from torchtitan_ext.models.random_weights import RandomWeights
 from torchtitan_ext.models.source import architecture
+from torchtitan_ext.models.weights.adapters import AdaptedWeights
+from torchtitan_ext.models.weights.random import RandomWeights
 from torchtitan_ext.nn import nf4
 
 LORA = {"lora.enable": True, "lora.rank": 4, "training.max_norm": 0.01, "optimizer.lr": 3e-3}

@@ -11,6 +11,7 @@ from torchtitan_ext.checkpoint.checkpointer import Checkpointer, Progress, RunDe
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.optim.state import FIELDS
 
 ARGS = ModelArgs(dim=8, n_layers=1, n_heads=2, n_kv_heads=1, head_dim=4, ffn_dim=10, vocab_size=13)
@@ -24,7 +25,7 @@ def whole_tensor(name, field, shape, step):
 
 class FakeState:
     def __init__(self, shapes=None, step=None, shards=None):
-        shapes = shapes or ARGS.weight_shapes
+        shapes = shapes or plain_spec(ARGS).shapes
         self.shards = shards or [Shard(name, shape, Box.whole(shape), True, True) for name, shape in shapes.items()]
         self.tensors = {(shard, field): torch.zeros(shard.box.sizes) for shard in self.shards for field in FIELDS}
         self.updates_done = 0

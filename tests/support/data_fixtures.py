@@ -14,7 +14,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.feed import open_feed
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:30_000]
 TOKENIZER_KINDS = ("bytes", "llama3", "chatml", "llama2", "metaspace")

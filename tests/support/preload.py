@@ -17,7 +17,7 @@ import torch.distributed.pipelining
 import torchtitan_ext.engine.fast.engine
 import torchtitan_ext.training.trainer  # noqa: F401
 from torchtitan_ext.config.sections.training import OptimizerOptions
-from torchtitan_ext.data import windows
+from torchtitan_ext.data.text import windows
 from torchtitan_ext.extensions.float8 import _import_torchao_quietly
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Split

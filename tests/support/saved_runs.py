@@ -7,12 +7,12 @@ import torch
 
 from tests.support.checkpoint_fakes import checkpointer, describe, one_rank, progress_at
 from tests.support.hf_models import TOKENIZER_SIZE, build_llama
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles
-from torchtitan_ext.models.hf.weights import HuggingFaceWeights
-from torchtitan_ext.models.random_weights import RandomWeights
+from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
+from torchtitan_ext.models.weights.random import RandomWeights
 from torchtitan_ext.nn import nf4
 
 TOKENS = torch.randint(TOKENIZER_SIZE, (2, 48), generator=torch.Generator().manual_seed(0))

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from tests.support.ranks import on_ranks
 from torchtitan_ext.config.load import config_from_values
 from torchtitan_ext.data.feed import open_feed
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.launch.training import PlannedTrainer
 from torchtitan_ext.models.families import family_named
-from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
+from torchtitan_ext.models.source import architecture, tokenizer_location
+from torchtitan_ext.models.weights.starting import starting_weights
 from torchtitan_ext.training.run import open_run
 from torchtitan_ext.training.selfcheck import choice
 

@@ -49,7 +49,12 @@ def test_only_an_extension_names_its_keys(extension):
 
 def test_only_the_models_name_llama_and_its_parameters():
     said = files_that_say(r"(?i:llama)|\b(tok_embeddings|w[qkvo123]|feed_forward|attention_norm|ffn_norm)\b|\.layers\b")
-    tokenizer_formats = {"config/sections/data.py", "data/templates.py", "data/tokenizer.py", "data/vocabularies.py"}
+    tokenizer_formats = {
+        "config/sections/data.py",
+        "data/chats/templates.py",
+        "data/tokenization/tokenizer.py",
+        "data/tokenization/vocabularies.py",
+    }
     the_default_name = {"config/sections/model.py"}
     assert {name for name in said if not name.startswith("models/")} == tokenizer_formats | the_default_name
 

@@ -1,10 +1,11 @@
-"""What commit 09c6894 offered is still there. The fixture has a line for each module: its names and their arguments."""
+"""What each release offered is still there. Its fixture has a line for each module: the names and their arguments."""
 
 import functools
 import importlib
 import inspect
 import subprocess
 import sys
+from collections import defaultdict
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +14,10 @@ import torch
 from tests.support import FIXTURES
 from torchtitan_ext.compat.aliases import ARGUMENTS, MODULES
 
-RELEASED = {line.split()[0]: line.split()[1:] for line in (FIXTURES / "released_09c6894.txt").read_text().splitlines()}
+RELEASED = defaultdict(list)
+for fixture in sorted(FIXTURES.glob("released_*.txt")):
+    for path, *entries in map(str.split, fixture.read_text().splitlines()):
+        RELEASED[path] += entries
 RENAMED = {(old, new) for renames in ARGUMENTS.values() for old, new in renames.items()}
 
 
@@ -30,7 +34,7 @@ def test_every_module_imports_with_its_names_and_their_arguments(path):
         assert all(each.default is not each.empty for each in now[len(old) :]), entry
         for argument, each in zip(old, now[: len(old)], strict=True):
             takes_the_old_name = hasattr(found.__init__ if isinstance(found, type) else found, "__wrapped__")
-            assert argument == each.name or ((argument, each.name) in RENAMED and takes_the_old_name), entry
+            assert argument in (each.name, "self") or ((argument, each.name) in RENAMED and takes_the_old_name), entry
 
 
 def test_only_what_was_released_has_an_alias():
@@ -85,9 +89,9 @@ def test_llamas_old_functions_give_what_they_gave():
 def test_a_trained_model_is_made_from_its_old_parts():
     from torchtitan_ext.export.trained import TrainedModel
     from torchtitan_ext.models.flavors import FLAVORS
+    from torchtitan_ext.models.random_weights import RandomWeights
 
     from torchtitan_ext.distributed.shard import Box
-    from torchtitan_ext.models.random_weights import RandomWeights
 
     args, layer = FLAVORS["llama3"]["debugmodel"], "layers.1.attention.wo"
     base, whole = RandomWeights(args, 0), Box.whole((args.dim, args.dim))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import Adapter, ModelSpec, ParameterSpec
 
 
@@ -21,7 +22,7 @@ def terms_from_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def spec_from_settings(args: ModelArgs, config: Mapping[str, Any], stored: Mapping[str, tuple[int, ...]]) -> ModelSpec:
-    spec = replace(args.spec, **terms_from_settings(config))
+    spec = replace(plain_spec(args), **terms_from_settings(config))
     if not spec.saves_base:
         frozen = [each for name, each in spec.parameters.items() if name not in stored]
         spec = spec.frozen((each.name for each in frozen), config["training.mixed_precision_param"])

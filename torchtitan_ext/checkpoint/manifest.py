@@ -15,7 +15,7 @@ from torchtitan_ext.checkpoint.folder import CHECKSUMS_FILE, MANIFEST_FILE, Dama
 from torchtitan_ext.checkpoint.format_1 import terms_from_settings
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.families import DEFAULT_FAMILY
+from torchtitan_ext.models.families import DEFAULT_FAMILY, args_from_json
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 # 2 adds the spec, `decisions`, `best`, a full run's base, `data_source`, the text's checksum, the tokenizer's
@@ -120,7 +120,7 @@ class Manifest:
 
     @property
     def model_args(self) -> ModelArgs:
-        return ModelArgs.from_json(self.architecture)
+        return args_from_json(self.architecture)
 
     @property
     def family(self) -> str:

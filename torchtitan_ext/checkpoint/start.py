@@ -13,7 +13,7 @@ from torchtitan_ext.checkpoint.manifest import Best, Manifest, Progress, RunDesc
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.errors import UserError, shell_word
-from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.hub import is_hub_id
 
 _POSITION_FIELDS = ("rope_theta", "rope_scaling", "max_seq_len")  # a fine-tune may change these on purpose
@@ -236,7 +236,7 @@ class _Chooser:
 
     def _take_weights(self, checkpoint: Checkpoint) -> None:
         added = {each.name: each.shape for each in self.run.added if checkpoint.shapes.get(each.name) == each.shape}
-        checkpoint.check_weights(self.run.architecture.weight_shapes | added)
+        checkpoint.check_weights(plain_spec(self.run.architecture).shapes | added)
         if isinstance(checkpoint, SavedCheckpoint):
             saved, now = checkpoint.manifest.architecture, self.now.architecture
             heads = _differences(saved, now, ["n_heads", "n_kv_heads", "head_dim"])

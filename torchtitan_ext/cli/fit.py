@@ -8,10 +8,10 @@ from pathlib import Path
 from torchtitan_ext.cli.arguments import config_from_arguments
 from torchtitan_ext.cli.plan import add_machine_arguments, job_and_machine
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.planner.changes import changes_between, learning_rate_notice, rewritten_toml
 from torchtitan_ext.planner.display import print_plan
-from torchtitan_ext.planner.search import CONCESSIONS, fit
-from torchtitan_ext.planner.tracer import Tracer
+from torchtitan_ext.planner.fitting.changes import changes_between, learning_rate_notice, rewritten_toml
+from torchtitan_ext.planner.fitting.search import CONCESSIONS, fit
+from torchtitan_ext.planner.memory.tracer import Tracer
 
 _CAN_BE_ALLOWED = sorted({word for concession in CONCESSIONS for word in concession.needs})
 

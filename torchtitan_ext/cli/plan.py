@@ -10,12 +10,12 @@ from torchtitan_ext.cli.arguments import add_config_arguments, config_from_argum
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.sizes import parse_size
-from torchtitan_ext.planner.commands import fit_command
+from torchtitan_ext.planner.checks.commands import fit_command
 from torchtitan_ext.planner.display import new_figure, plot_plan, print_plan
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import Machine, describe_machine
+from torchtitan_ext.planner.memory.tracer import Tracer
 from torchtitan_ext.planner.plan import make_plan
-from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
 
 _MACHINE_FLAGS = {

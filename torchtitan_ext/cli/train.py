@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if is_rank():
         run_rank(partial(_train, args))
         return
-    from torchtitan_ext.planner import preflight
+    from torchtitan_ext.planner.checks import preflight
 
     start_logging()
     config = config_from_arguments(args)
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None:
-    from torchtitan_ext.planner import preflight
+    from torchtitan_ext.planner.checks import preflight
 
     config = config_from_arguments(args)
     if is_under_torchrun():  # so nobody has yet done what `run` does before it launches

@@ -10,6 +10,7 @@ from torchtitan_ext.compat.llama import hf_module
 from torchtitan_ext.export.peft import adapter_config
 from torchtitan_ext.inference import trained
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.names import PEFT_PREFIX
 from torchtitan_ext.models.spec import Adapter, ModelSpec
 from torchtitan_ext.models.weights import WeightSource
@@ -31,7 +32,7 @@ class TrainedModel(trained.TrainedModel, metaclass=_TakesAnyTrainedModel):
         has_nf4_base: bool = False,
     ) -> None:
         storage: Any = str(frozen_dtype or torch.float32).removeprefix("torch.")
-        spec = args.spec.frozen(args.spec.parameters, storage)
+        spec = plain_spec(args).frozen(plain_spec(args).parameters, storage)
         spec = spec.frozen(
             (name for name, each in spec.parameters.items() if has_nf4_base and each.is_block_matrix), "nf4"
         )
@@ -61,7 +62,7 @@ def peft_config(
     names: list[str], args: ModelArgs, run_config: dict[str, Any], base_origin: dict[str, Any]
 ) -> dict[str, Any]:
     adapter = Adapter(run_config["lora.rank"], run_config["lora.alpha"], run_config["lora.dropout"])
-    spec: ModelSpec = args.spec.frozen(args.spec.parameters)
+    spec: ModelSpec = plain_spec(args).frozen(plain_spec(args).parameters)
     return adapter_config(spec.with_adapters(_layers(names), adapter), base_origin)
 
 

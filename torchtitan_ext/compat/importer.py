@@ -11,10 +11,10 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from torchtitan_ext.compat.aliases import ARGUMENTS, MEMBERS, MODULES, NAMES, SWITCHES
+from torchtitan_ext.compat.aliases import ARGUMENTS, MEMBERS, METHODS, MODULES, NAMES, OVERRIDES, SWITCHES
 
 _PACKAGE = "torchtitan_ext."
-_AMENDED = {key.partition(":")[0] for key in (*NAMES, *MEMBERS, *ARGUMENTS, *SWITCHES)}
+_AMENDED = {key.partition(":")[0] for key in (*NAMES, *MEMBERS, *METHODS, *OVERRIDES, *ARGUMENTS, *SWITCHES)}
 
 
 def install() -> None:
@@ -64,9 +64,15 @@ class _AmendingLoader(SourceFileLoader):
                 *classes, name = path.split(".")
                 owner = functools.reduce(getattr, classes, module)
                 setattr(owner, name, amend(getattr(owner, name), entry))
-        for path, target in _entries(MEMBERS, module.__name__).items():
+        for path, new_name in _entries(OVERRIDES, module.__name__).items():
             owner_name, name = path.split(".")
-            setattr(getattr(module, owner_name), name, _old_member(target))
+            owner = getattr(module, owner_name)
+            setattr(owner, name, vars(owner)[new_name])
+            setattr(owner, new_name, _Forwarded(name))
+        for members, descriptor in ((MEMBERS, _old_member), (METHODS, _OldMethod)):
+            for path, target in _entries(members, module.__name__).items():
+                owner_name, name = path.split(".")
+                setattr(getattr(module, owner_name), name, descriptor(target))
 
 
 def _entries(table: Mapping[str, Any], module: str) -> dict[str, Any]:
@@ -81,7 +87,27 @@ def _moved_name(module: str, moved: Mapping[str, str], name: str) -> Any:
 
 
 def _old_member(target: str) -> property:
-    return property((lambda self: _resolve(target)(self)) if ":" in target else attrgetter(target))
+    if ":" in target:
+        return property(lambda self: _resolve(target)(self))
+    return property(attrgetter(target), lambda self, value: setattr(self, target, value))
+
+
+class _OldMethod:
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return _resolve(self._target).__get__(instance, owner)
+
+
+class _Forwarded:
+    """Reads another attribute. Unlike a property, it gives way to an instance's own value."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(owner if instance is None else instance, self._name)
 
 
 def _with_old_keywords(function: Callable[..., Any], renames: Mapping[str, str]) -> Callable[..., Any]:

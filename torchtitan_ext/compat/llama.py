@@ -6,14 +6,14 @@ from dataclasses import replace
 from torchtitan_ext.config.options import Refusal
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.extensions.lora import LoRA
-from torchtitan_ext.models.families import find_flavor
+from torchtitan_ext.models.families import find_flavor, plain_spec
 from torchtitan_ext.models.hf.names import hf_layer, stored_rows
 from torchtitan_ext.models.llama.flavors import FLAVORS, flavor_name
 from torchtitan_ext.models.spec import BLOCKS, Adapter, block_of, name_in_block
 
 FLAVOR_NAMES = {name: tuple(flavors) for name, flavors in FLAVORS.items()}
 
-_PLAIN = replace(FLAVORS["llama3"]["debugmodel"], n_layers=1).spec
+_PLAIN = plain_spec(replace(FLAVORS["llama3"]["debugmodel"], n_layers=1))
 _LINEARS = [each for each in _PLAIN.blocks[0] if each.is_block_matrix]
 _ADAPTED = _PLAIN.with_adapters((each.module for each in _LINEARS), Adapter(1, 1))
 BLOCK_LINEARS = {name_in_block(each.module): str(hf_layer(_PLAIN, each.module)).split(".", 3)[3] for each in _LINEARS}

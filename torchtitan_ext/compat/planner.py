@@ -6,8 +6,8 @@ from typing import Any
 
 from torchtitan_ext.config.options import lever_keys
 from torchtitan_ext.extensions import BUILT_IN, ActivationCheckpoint, CPUOffload, LoRA
+from torchtitan_ext.planner.fitting.search import Concession
 from torchtitan_ext.planner.inventory import Part
-from torchtitan_ext.planner.search import Concession
 from torchtitan_ext.planner.workload import Workload
 
 Blocks = Sequence[int | None]

@@ -2,7 +2,7 @@
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.readers import Format1Purpose
-from torchtitan_ext.data.selection import Purpose
+from torchtitan_ext.data.storage.selection import Purpose
 
 
 def names_first_reader(options: DataOptions) -> bool:

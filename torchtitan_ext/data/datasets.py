@@ -12,14 +12,14 @@ from types import MappingProxyType
 from typing import Any
 
 from torchtitan_ext.config.sections.data import CHAT_DATASETS, DataOptions, check_dataset_name
-from torchtitan_ext.data.account import Account
-from torchtitan_ext.data.corpus import Corpus, Document, Shard
-from torchtitan_ext.data.examples import MAX_ROW_CHARS
-from torchtitan_ext.data.files import WatchedFiles, format_suffix, text_chunks
-from torchtitan_ext.data.hub import hub_shards, is_hub_name
 from torchtitan_ext.data.readers import reader_for
-from torchtitan_ext.data.records import RECORD_SUFFIXES, Record
-from torchtitan_ext.data.selection import Purpose, Selection, select_files
+from torchtitan_ext.data.rows.account import Account
+from torchtitan_ext.data.storage.files import WatchedFiles, format_suffix, text_chunks
+from torchtitan_ext.data.storage.hub import hub_shards, is_hub_name
+from torchtitan_ext.data.storage.records import RECORD_SUFFIXES, Record
+from torchtitan_ext.data.storage.selection import Purpose, Selection, select_files
+from torchtitan_ext.data.text.corpus import Corpus, Document, Shard
+from torchtitan_ext.data.tuning.examples import MAX_ROW_CHARS
 from torchtitan_ext.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -16,15 +16,15 @@ import numpy as np
 import torch
 
 from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
-from torchtitan_ext.data import hub
 from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
 from torchtitan_ext.data.datasets import NO_DATASETS, DatasetFactory
 from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.opening import open_held_out, open_training
 from torchtitan_ext.data.order import Order, Position, Row
-from torchtitan_ext.data.packing import ExampleOrder
-from torchtitan_ext.data.tokenizer import Tokenizer
-from torchtitan_ext.data.windows import TextOrder
+from torchtitan_ext.data.storage import hub
+from torchtitan_ext.data.text.windows import TextOrder
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
+from torchtitan_ext.data.tuning.packing import ExampleOrder
 from torchtitan_ext.errors import UserError
 
 _NEXT_IS_UNREADABLE = "next_is_unreadable"

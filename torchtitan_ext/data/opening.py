@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torchtitan_ext.config.sections.data import DataOptions, ValidationOptions
-from torchtitan_ext.data.chat import template_for
-from torchtitan_ext.data.corpus import Corpus, piece_readers, split_off_head
+from torchtitan_ext.data.chats.format import template_for
 from torchtitan_ext.data.datasets import Chats, DatasetFactory, find_dataset
-from torchtitan_ext.data.examples import Tally
 from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.order import Order
-from torchtitan_ext.data.packing import ExampleOrder
 from torchtitan_ext.data.readers import reader_for
-from torchtitan_ext.data.records import Record
-from torchtitan_ext.data.selection import Purpose
-from torchtitan_ext.data.tokenizer import Tokenizer
-from torchtitan_ext.data.windows import TextOrder
+from torchtitan_ext.data.storage.records import Record
+from torchtitan_ext.data.storage.selection import Purpose
+from torchtitan_ext.data.text.corpus import Corpus, piece_readers, split_off_head
+from torchtitan_ext.data.text.windows import TextOrder
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
+from torchtitan_ext.data.tuning.examples import Tally
+from torchtitan_ext.data.tuning.packing import ExampleOrder
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.progress import track
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from torchtitan_ext.data.mix import Mix
 from torchtitan_ext.data.order import Order, Run
-from torchtitan_ext.data.packing import ExampleOrder
-from torchtitan_ext.data.tokenizer import Tokenizer
-from torchtitan_ext.data.windows import TextOrder
+from torchtitan_ext.data.text.windows import TextOrder
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
+from torchtitan_ext.data.tuning.packing import ExampleOrder
 
 
 def preview_mix(mix: Mix, tokenizer: Tokenizer, shown: int, trained_sequences: int | None) -> dict[str, Any]:

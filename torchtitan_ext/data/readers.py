@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.config.sections.data import DataOptions
-from torchtitan_ext.data.chat import ChatFormat, Rendered
-from torchtitan_ext.data.conversations import Conversation, choose_columns, unread_keys
-from torchtitan_ext.data.earlier_turns import as_context, ending_with, is_shortened, rendered_as_last
-from torchtitan_ext.data.examples import Examples
-from torchtitan_ext.data.files import format_suffix
-from torchtitan_ext.data.messages import Chat, Message
-from torchtitan_ext.data.pairs import Pairs
-from torchtitan_ext.data.records import CsvReader, Record, RowRestorer, read_records
-from torchtitan_ext.data.selection import Purpose
-from torchtitan_ext.data.tables import restored_row
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.data.chats.earlier_turns import as_context, ending_with, is_shortened, rendered_as_last
+from torchtitan_ext.data.chats.format import ChatFormat, Rendered
+from torchtitan_ext.data.rows.conversations import Conversation, choose_columns, unread_keys
+from torchtitan_ext.data.rows.messages import Chat, Message
+from torchtitan_ext.data.storage.files import format_suffix
+from torchtitan_ext.data.storage.records import CsvReader, Record, RowRestorer, read_records
+from torchtitan_ext.data.storage.selection import Purpose
+from torchtitan_ext.data.storage.tables import restored_row
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.data.tuning.examples import Examples
+from torchtitan_ext.data.tuning.pairs import Pairs
 
 
 class Reader:

@@ -8,6 +8,7 @@ from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.inference.placement import place
 from torchtitan_ext.inference.rebuild import extension_names
 from torchtitan_ext.inference.trained import TrainedModel
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.config import hf_config
 from torchtitan_ext.models.hf.names import hf_layer
 from torchtitan_ext.models.spec import ModelSpec
@@ -20,7 +21,7 @@ _WAY_OUT = "`torchtitan-ext generate` runs the model as it was trained."
 def check_parameters(spec: ModelSpec) -> None:
     """Hugging Face has a place for the family's own parameters, and for adapters on them."""
     hf_config(spec.args, "float32")  # refuses a family that has none
-    plain = spec.args.spec.parameters
+    plain = plain_spec(spec.args).parameters
     added = [
         name
         for name, each in spec.parameters.items()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
-from torchtitan_ext.data.companions import write_settings
+from torchtitan_ext.data.tokenization.side_files import write_settings
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import peft
@@ -28,6 +28,7 @@ from torchtitan_ext.inference.trained import (
     was_tuned_on_chats,
 )
 from torchtitan_ext.machine.progress import track
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.config import hf_config
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, stored_rows
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
@@ -80,7 +81,7 @@ def _export_model(
     model: TrainedModel, checkpoint: SavedCheckpoint, output: Path, dtype_name: str, max_file_bytes: int
 ) -> None:
     args, dtype = model.args, getattr(torch, dtype_name)
-    weights = {each.hf_name or name: each for name, each in args.spec.parameters.items()}
+    weights = {each.hf_name or name: each for name, each in plain_spec(args).parameters.items()}
     shapes = {hf_name: each.shape for hf_name, each in weights.items()}
     progress = track(weights, "Exporting")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.names import HF_HEAD, PEFT_PREFIX, peft_layer, peft_tensor_name
 from torchtitan_ext.models.spec import HEAD, Adapter, ModelSpec, ParameterSpec
 
@@ -27,7 +28,7 @@ def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, An
     adapters = {str(peft_layer(spec, layer)): adapter for layer, adapter in spec.adapters.items()}
     usual = Counter(adapters.values()).most_common(1)[0][0]
     kinds = {layer.rpartition(".")[2] for layer in adapters}
-    layers = filter(None, (peft_layer(spec, each.module) for each in spec.args.spec.parameters.values()))
+    layers = filter(None, (peft_layer(spec, each.module) for each in plain_spec(spec.args).parameters.values()))
     is_every_such_layer = all(layer in adapters for layer in layers if layer.rpartition(".")[2] in kinds)
     is_every_such_layer &= spec.args.hf_body == ModelArgs.hf_body  # another part of the model may have them too
     optional = {

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.distributed.layout import pipeline_micro_batches
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import HEAD
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ def _is_among(names: set[str], module: nn.Module, name: str) -> bool:
 
 
 def _local_shape(name: str, linear: nn.Linear, job: JobInfo) -> tuple[int, int]:
-    weight = job.model.spec.parameters.get(f"{name}.weight")
+    weight = plain_spec(job.model).parameters.get(f"{name}.weight")
     if weight and weight.split_dim == 1:
         return linear.out_features, linear.in_features // job.layout.tensor
     return linear.out_features // job.layout.tensor, linear.in_features

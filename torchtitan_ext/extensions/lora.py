@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import EarlierStage, Extension, Finding, JobInfo, Notice, Policies, Refusal, option
-from torchtitan_ext.models.families import all_families, outside_families
+from torchtitan_ext.models.families import all_families, outside_families, plain_spec
 from torchtitan_ext.models.hf.names import HF_HEAD, hf_layer
 from torchtitan_ext.models.spec import (
     EMBEDDING,
@@ -166,10 +166,10 @@ class LoRA(Extension):
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
-        from torchtitan_ext.models.adapter_weights import AdaptedWeights
         from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
+        from torchtitan_ext.models.weights.adapters import AdaptedWeights
 
-        spec = LoRA.describe(self, job.model.spec, job.config)  # not what a subclass adds to it
+        spec = LoRA.describe(self, plain_spec(job.model), job.config)  # not what a subclass adds to it
         self._review_other_weights(spec, job)
         policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
         policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
@@ -178,7 +178,7 @@ class LoRA(Extension):
         policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=seed, trained_rows=rows))
         if self.init_adapter:
             adapter = self._first_adapter()
-            adapter.describe(job.model.spec)
+            adapter.describe(plain_spec(job.model))
             policies.warm_start = {name: partial(adapter.read, name) for name in adapter.tensors}
             its_base, base = adapter.config.get("base_model_name_or_path"), job.config.model.pretrained
             if its_base and PurePath(its_base).name.lower() != PurePath(base or "").name.lower():

@@ -24,6 +24,7 @@ from torchtitan_ext.extension import (
     outside_contributors,
 )
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.models.families import plain_spec
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
@@ -274,4 +275,4 @@ class CPUOffload(Extension):
 def _is_of_the_base(job: JobInfo) -> Callable[[str], bool]:
     from torchtitan_ext.nn.lora import NF4Linear
 
-    return lambda name: name in job.model.spec.parameters or name.endswith(NF4Linear.STORED_LEAVES)
+    return lambda name: name in plain_spec(job.model).parameters or name.endswith(NF4Linear.STORED_LEAVES)

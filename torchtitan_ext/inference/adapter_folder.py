@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer, tuned_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer, load_tokenizer, tuned_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.trained import TrainedModel
-from torchtitan_ext.models.grown_weights import with_new_rows
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.adapter import PeftAdapter
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE
-from torchtitan_ext.models.hf.weights import HuggingFaceWeights
 from torchtitan_ext.models.source import fetch_tokenizer
 from torchtitan_ext.models.weights import Overlay
+from torchtitan_ext.models.weights.new_rows import with_new_rows
+from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
 
 
 def adapted_model(folder: Path, base_path: str | None = None) -> TrainedModel:
@@ -21,7 +22,7 @@ def adapted_model(folder: Path, base_path: str | None = None) -> TrainedModel:
     adapter = PeftAdapter(str(folder))
     files = _base_files(folder, base_path)
     args = adapter.with_its_tokens(read_architecture(files))
-    spec = adapter.describe(args.spec)
+    spec = adapter.describe(plain_spec(args))
     base = with_new_rows(HuggingFaceWeights(files, args.base), args)
     matrices = (each for each in spec.parameters.values() if each.role == "adapter")
     values = {each.name: adapter.read(each.name, Box.whole(each.shape)).float() for each in matrices}

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.rope import rope_angles
 from torchtitan_ext.nn.attention import CausalAttention, KVCache, for_varying_lengths

@@ -17,6 +17,7 @@ from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.machine.progress import track
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder, meta_module
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.nn.lora import NF4Linear
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def load_for_inference(model: TrainedModel, room: Room, context_tokens: int) -> 
     largest_numel = max(each.numel for each in model.spec.parameters.values())
     working_numel = context_tokens * _numel_per_token(args) + 2 * largest_numel  # one weight is on its way in
     device_bytes, host_bytes = _USABLE_SHARE * room.device_bytes, _USABLE_SHARE * room.host_bytes
-    dtype = torch.float32 if 4 * (args.parameter_count + working_numel) <= device_bytes else torch.bfloat16
+    dtype = torch.float32 if 4 * (plain_spec(args).numel + working_numel) <= device_bytes else torch.bfloat16
 
     module, places = place(model, room.device, dtype, device_bytes - dtype.itemsize * working_numel, host_bytes)
     if places["nowhere"]:
@@ -71,7 +72,7 @@ def place(
     model: TrainedModel, device: torch.device, dtype: torch.dtype, device_bytes: float = 0, host_bytes: float = 0
 ) -> tuple[Decoder, Counter[str]]:
     """The module, and how many of its weights are held on the "device", on the "host" and "nowhere"."""
-    keeps_nf4 = dtype.itemsize * model.args.parameter_count > device_bytes
+    keeps_nf4 = dtype.itemsize * plain_spec(model.args).numel > device_bytes
     module, model = rebuild(model, device, dtype) if model.spec.rewrites else (meta_module(model.args), model)
     names = defaultdict(list)  # a tied weight has two
     for name, parameter in module.named_parameters(remove_duplicate=False):

@@ -9,7 +9,7 @@ from pathlib import Path
 from torchtitan_ext.checkpoint.folder import kept_from_pruning, read_newest
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.limits import MAX_PROMPT_TOKENS, MAX_SEQ_LEN
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.adapter_folder import adapted_model, adapter_tokenizer
 from torchtitan_ext.inference.generation import generate_tokens, stream_text
@@ -22,10 +22,11 @@ from torchtitan_ext.inference.trained import (
     trained_model,
     was_tuned_on_chats,
 )
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE
-from torchtitan_ext.models.hf.weights import HuggingFaceWeights
+from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
 
 logger = logging.getLogger(__name__)
 
@@ -136,5 +137,5 @@ def _open(folder: Path, step: int | None, base_path: str | None, holds: ExitStac
     else:
         files = ModelFiles(str(folder))
         args = read_architecture(files)
-        model, tokenizer = TrainedModel(args.spec, HuggingFaceWeights(files, args)), load_tokenizer(folder)
+        model, tokenizer = TrainedModel(plain_spec(args), HuggingFaceWeights(files, args)), load_tokenizer(folder)
     return model, tokenizer, tokenizer.chat_template is not None

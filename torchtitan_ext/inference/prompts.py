@@ -8,17 +8,17 @@ from typing import Any
 
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.config.text import read_text
-from torchtitan_ext.data.account import Account
-from torchtitan_ext.data.cells import as_messages, with_message_lists
-from torchtitan_ext.data.chat import ChatFormat, template_for, with_template
-from torchtitan_ext.data.conversations import Conversation, find_columns
-from torchtitan_ext.data.examples import MAX_ROW_CHARS
-from torchtitan_ext.data.files import format_suffix
-from torchtitan_ext.data.json_values import is_empty
-from torchtitan_ext.data.messages import Chat, Message
-from torchtitan_ext.data.pair_layouts import in_usual_layout
-from torchtitan_ext.data.records import RECORD_SUFFIXES, Record, read_records
-from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.chats.format import ChatFormat, template_for, with_template
+from torchtitan_ext.data.rows.account import Account
+from torchtitan_ext.data.rows.cells import as_messages, with_message_lists
+from torchtitan_ext.data.rows.conversations import Conversation, find_columns
+from torchtitan_ext.data.rows.messages import Chat, Message
+from torchtitan_ext.data.rows.pair_layouts import in_usual_layout
+from torchtitan_ext.data.storage.files import format_suffix
+from torchtitan_ext.data.storage.json_values import is_empty
+from torchtitan_ext.data.storage.records import RECORD_SUFFIXES, Record, read_records
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
+from torchtitan_ext.data.tuning.examples import MAX_ROW_CHARS
 from torchtitan_ext.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from torchtitan_ext.distributed.world import World, process_group
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
 from torchtitan_ext.inference.trained import TrainedModel
-from torchtitan_ext.models.adapter_weights import AdaptedWeights
 from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.models.read_back import read_spec
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 from torchtitan_ext.models.weights import Overlay, WeightSource
+from torchtitan_ext.models.weights.adapters import AdaptedWeights
 
 
 def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, TrainedModel]:

@@ -16,19 +16,19 @@ from torchtitan_ext.checkpoint.reader import SavedCheckpoint, open_checkpoint
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.schema import options_of
 from torchtitan_ext.config.sections.data import DataOptions
-from torchtitan_ext.data.chat import template_for, with_template
-from torchtitan_ext.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_ext.data.chats.format import template_for, with_template
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.outside import import_run
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import FAMILIES
-from torchtitan_ext.models.grown_weights import with_new_rows
 from torchtitan_ext.models.hf.hub import ModelFiles
-from torchtitan_ext.models.hf.weights import HuggingFaceWeights
-from torchtitan_ext.models.random_weights import RandomWeights
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, TOKEN_ROWS, ModelSpec
 from torchtitan_ext.models.weights import Overlay, WeightSource
+from torchtitan_ext.models.weights.new_rows import with_new_rows
+from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
+from torchtitan_ext.models.weights.random import RandomWeights
 from torchtitan_ext.nn import nf4
 
 Base = Literal["nf4", "original"]

@@ -21,11 +21,11 @@ from torchtitan_ext.launch.caller import borrowed_process
 from torchtitan_ext.launch.logs import logging_ranks, start_logging
 from torchtitan_ext.launch.stopping import StopSignals
 from torchtitan_ext.machine.sizes import parse_size
-from torchtitan_ext.planner import preflight
+from torchtitan_ext.planner.checks import preflight
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import describe_machine
+from torchtitan_ext.planner.memory.tracer import Tracer
 from torchtitan_ext.planner.plan import Plan, make_plan
-from torchtitan_ext.planner.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
 from torchtitan_ext.training.callbacks import Callback
 

@@ -10,9 +10,9 @@ from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import with_values
 from torchtitan_ext.extension import is_fully_described
 from torchtitan_ext.metrics.report import StepReport
-from torchtitan_ext.planner import preflight
-from torchtitan_ext.planner.advice import explaining_out_of_memory
-from torchtitan_ext.planner.forecast import Forecast
+from torchtitan_ext.planner.checks import preflight
+from torchtitan_ext.planner.checks.advice import explaining_out_of_memory
+from torchtitan_ext.planner.checks.forecast import Forecast
 from torchtitan_ext.training.callbacks import Callback, Phase
 from torchtitan_ext.training.run import Run, open_run
 from torchtitan_ext.training.trainer import Trainer

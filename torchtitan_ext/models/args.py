@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from torchtitan_ext.models.families import DEFAULT_FAMILY, family_named
-from torchtitan_ext.models.spec import ModelSpec, name_in_block
+DEFAULT_FAMILY = "llama"
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class YarnScaling:
 
 
 Scaling = RopeScaling | LinearScaling | YarnScaling
-_SCALINGS = {None: RopeScaling, "linear": LinearScaling, "yarn": YarnScaling}
+SCALINGS = {None: RopeScaling, "linear": LinearScaling, "yarn": YarnScaling}
 
 
 @dataclass(frozen=True)
@@ -78,17 +76,6 @@ class ModelArgs:
     new_token_ids: tuple[int, ...] = ()  # of the tokens that the run has added, and of any other rows that it has
     base_vocab_size: int | None = None  # before that
 
-    @staticmethod
-    def from_json(recorded: Mapping[str, Any]) -> ModelArgs:
-        """The inverse of `asdict`. It imports the family."""
-        values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in recorded.items()}
-        if scaling := recorded["rope_scaling"]:
-            values["rope_scaling"] = _SCALINGS[scaling.get("kind")](**scaling)
-        return family_named(recorded.get("family", DEFAULT_FAMILY)).args_type(**values)
-
-    def with_rope_scaling(self, factor: float) -> ModelArgs:
-        return replace(self, rope_scaling=family_named(self.family).rope_scaling(self, factor) if factor > 1 else None)
-
     def with_new_tokens(self, ids: Sequence[int]) -> ModelArgs:
         """The tables grow unless they have spare rows. `ids` ascend."""
         if not ids:
@@ -116,31 +103,3 @@ class ModelArgs:
         """By one query, over a sequence and over the blocks."""
         windows = [min(self.window(layer) or seq_len, seq_len) for layer in range(self.n_layers)]
         return sum(window - window**2 / (2 * seq_len) for window in windows) / self.n_layers
-
-    @property
-    def spec(self) -> ModelSpec:
-        """Of the plain model, which no extension has touched."""
-        return _plain_spec(self)
-
-    @property
-    def block_linear_shapes(self) -> dict[str, tuple[int, ...]]:
-        """(out, in) of each linear layer in the first block."""
-        return {name_in_block(each.module): each.shape for each in self.spec.blocks[0] if each.is_block_matrix}
-
-    @property
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight by name, in forward order."""
-        return dict(self.spec.shapes)
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(each.numel for each in self.spec.parameters.values())
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """If every weight is trained."""
-        return self.spec.flops_per_token(seq_len)
-
-
-@functools.lru_cache(maxsize=16)
-def _plain_spec(args: ModelArgs) -> ModelSpec:
-    return family_named(args.family).spec(args)

@@ -6,18 +6,19 @@ import functools
 import math
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchtitan_ext.config.options import Refusal
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.args import DEFAULT_FAMILY, SCALINGS, ModelArgs
+from torchtitan_ext.models.family import ModelFamily
+from torchtitan_ext.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
     from torchtitan_ext.config.sections.model import ModelOptions
-    from torchtitan_ext.models.args import ModelArgs
-    from torchtitan_ext.models.family import ModelFamily
 
 # By the name that checkpoints record. An outside family's name is its "module:Class".
 FAMILIES = {
@@ -28,7 +29,6 @@ FAMILIES = {
     "smollm3": "torchtitan_ext.models.smollm3.family:SmolLM3Family",
     "gemma3": "torchtitan_ext.models.gemma3.family:Gemma3Family",
 }
-DEFAULT_FAMILY = "llama"
 
 _GROWS_TO_ITS_TOKENIZER = "debugmodel"
 
@@ -38,12 +38,28 @@ def family_named(name: str) -> ModelFamily:
     """An outside one must have been imported by its extension. A checkpoint's word alone imports nothing."""
     if name not in FAMILIES and name.partition(":")[0] not in sys.modules:
         raise UserError(f"The model family {name} is not known. Name the extension that has it in job.extensions.")
-    from torchtitan_ext.models.family import ModelFamily
-
     family = pkgutil.resolve_name(FAMILIES.get(name, name))
     if not (isinstance(family, type) and issubclass(family, ModelFamily)):
         raise UserError(f"{name} is given as a model family, but is not a subclass of ModelFamily.")
     return family()
+
+
+@functools.lru_cache(maxsize=16)
+def plain_spec(args: ModelArgs) -> ModelSpec:
+    """The spec of the model before any extension has touched it."""
+    return family_named(args.family).spec(args)
+
+
+def args_from_json(recorded: Mapping[str, Any]) -> ModelArgs:
+    """The inverse of `asdict`. It imports the family."""
+    values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in recorded.items()}
+    if scaling := recorded["rope_scaling"]:
+        values["rope_scaling"] = SCALINGS[scaling.get("kind")](**scaling)
+    return family_named(recorded.get("family", DEFAULT_FAMILY)).args_type(**values)
+
+
+def with_rope_scaling(args: ModelArgs, factor: float) -> ModelArgs:
+    return replace(args, rope_scaling=family_named(args.family).rope_scaling(args, factor) if factor > 1 else None)
 
 
 def outside_families(config: Config) -> list[str]:
@@ -91,7 +107,7 @@ def flavor_args(model: ModelOptions, tokenizer_vocab_size: int | None = None, ou
         flavor = replace(flavor, vocab_size=max(flavor.vocab_size, tokenizer_vocab_size or 0))
     args = replace(flavor, **model.size_overrides)
     if model.rope_scaling_factor:
-        args = args.with_rope_scaling(model.rope_scaling_factor)
+        args = with_rope_scaling(args, model.rope_scaling_factor)
     if model.n_kv_heads is None:
         grouped = flavor.n_kv_heads < flavor.n_heads
         args = replace(args, n_kv_heads=math.gcd(args.n_heads, flavor.n_kv_heads) if grouped else args.n_heads)

@@ -7,6 +7,7 @@ from typing import Any, cast
 from torch import nn
 
 from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, Adapter, ModelSpec, ParameterSpec, Storage
 from torchtitan_ext.nn.lora import LowRank, NF4Linear
 
@@ -21,7 +22,7 @@ def read_spec(model: Decoder, described: ModelSpec) -> ModelSpec:
         for name, layer in model.named_modules()
         if isinstance(layer, LowRank)
     }
-    found, plain_shapes = {}, model.args.spec.shapes
+    found, plain_shapes = {}, plain_spec(model.args).shapes
     for name, shape, is_trained, storage in _parameters(model):
         known = described.parameters.get(name)
         if known is None or known.shape != shape:

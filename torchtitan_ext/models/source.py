@@ -1,11 +1,8 @@
-"""From the options to a model's architecture, tokenizer and starting weights. Only the weights need torch."""
-
-from __future__ import annotations
+"""From the options to a model's architecture and tokenizer. Imports no torch."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.config.sections.model import ModelOptions
@@ -15,9 +12,6 @@ from torchtitan_ext.models.families import flavor_args
 from torchtitan_ext.models.hf.config import read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.hf.names import TEMPLATE_FOLDER
-
-if TYPE_CHECKING:
-    from torchtitan_ext.models.weights import WeightSource
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +24,7 @@ _TOKENIZER_SETTINGS = (
 )
 _FOR_EXPORTS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 # torchtitan's debug configs name these, which exist only in a clone of torchtitan.
-_TEST_TOKENIZERS = ("tests/assets/tokenizer", "tests/assets/test_tiktoken.model", "test/assets/test_tiktoken.model")
+TEST_TOKENIZERS = ("tests/assets/tokenizer", "tests/assets/test_tiktoken.model", "test/assets/test_tiktoken.model")
 
 
 def model_files(model: ModelOptions, checkpoint: CheckpointOptions) -> ModelFiles | None:
@@ -80,7 +74,7 @@ def tokenizer_location(model: ModelOptions, checkpoint: CheckpointOptions) -> Pa
         path = Path(location).expanduser()
         if path.exists():
             return path
-        if path.as_posix() in _TEST_TOKENIZERS:
+        if path.as_posix() in TEST_TOKENIZERS:
             instead = "the pretrained model's" if weights else "the byte-level one"
             logger.warning("%s: torchtitan's test tokenizer %s is not here, so %s is used.", key, location, instead)
             continue
@@ -117,25 +111,3 @@ def fetch_tokenizer_settings(files: ModelFiles) -> None:
 def _further_templates(files: ModelFiles) -> list[str]:
     """Only a tokenizer that keeps its default template in a file keeps the others in files."""
     return files.names_in(TEMPLATE_FOLDER) if files.find("chat_template.jinja") else []
-
-
-def starting_weights(model: ModelOptions, checkpoint: CheckpointOptions, args: ModelArgs, seed: int) -> WeightSource:
-    """The pretrained weights, downloaded if need be, or else random ones."""
-    from torchtitan_ext.models.grown_weights import with_new_rows
-    from torchtitan_ext.models.hf.weights import HuggingFaceWeights
-    from torchtitan_ext.models.random_weights import RandomWeights
-
-    if files := model_files(model, checkpoint):
-        return with_new_rows(HuggingFaceWeights(files, args.base), args)
-    remark = ""
-    if model.hf_assets_path and _may_have_weights(model.hf_assets_path):
-        remark = f"; NOT those of {model.hf_assets_path}, which gives only the tokenizer (to load them, set "
-        remark += "model.pretrained)"
-    return with_new_rows(RandomWeights(args.base, seed, remark), args)
-
-
-def _may_have_weights(location: str) -> bool:
-    path = Path(location).expanduser()
-    if not path.exists():  # a hub id, unless it is the stand-in
-        return path.as_posix() not in _TEST_TOKENIZERS
-    return any(any(path.glob(pattern)) for pattern in ("*.safetensors", "*.bin", "*.pth"))

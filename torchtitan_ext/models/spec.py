@@ -10,10 +10,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.args import ModelArgs
 
 # The modules that every family has, by torchtitan's names.
 EMBEDDING, BLOCKS, FINAL_NORM, HEAD = "tok_embeddings", "layers", "norm", "output"
@@ -148,6 +147,10 @@ class ModelSpec:
             if (block := each.block) is not None:
                 by_block[block].append(each)
         return by_block
+
+    @property
+    def numel(self) -> int:
+        return sum(each.numel for each in self.parameters.values())
 
     @property
     def head(self) -> ParameterSpec:

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import (
 
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.models.decoder import Decoder
-from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.spec import name_in_block
 from torchtitan_ext.nn.fused_projection import Layer, fused_projection, gradient_sum_of
 from torchtitan_ext.nn.mixin import mix_in
@@ -25,7 +25,7 @@ from torchtitan_ext.nn.padded_logits import needs_padding, padded_linear
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, gather_logits: bool) -> None:
     trained = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
     whole_sequence_modules = family_named(model.args.family).whole_sequence_modules
-    for block, parameters in zip(model.blocks, model.args.spec.blocks, strict=True):
+    for block, parameters in zip(model.blocks, plain_spec(model.args).blocks, strict=True):
         plan: dict[str, ParallelStyle] = {name: _gather_tokens(count) for name, count in whole_sequence_modules.items()}
         for each in parameters:
             if each.is_block_matrix and each.split_dim is not None:

@@ -10,9 +10,10 @@ from rich.text import Text
 
 from torchtitan_ext.errors import UserError, optional_import
 from torchtitan_ext.machine.sizes import GIB, format_size
+from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.planner.memory.timeline import Kind, Moment, peak
 from torchtitan_ext.planner.plan import Memory, Plan
-from torchtitan_ext.planner.step_time import format_duration, format_seconds, two_digits
-from torchtitan_ext.planner.timeline import Kind, Moment, peak
+from torchtitan_ext.planner.speed.step_time import format_duration, format_seconds, two_digits
 
 _COLOURS: dict[Kind, str] = {  # told apart under the common kinds of colour blindness
     "processes": "#999999",
@@ -33,7 +34,7 @@ def print_plan(plan: Plan) -> None:
     console.print(f"Predicted from a trace, for {plan.machine}")
     batch = f"{work.geometry.micro_batches} x {work.config.training.local_batch_size} x {work.config.training.seq_len}"
     console.print(
-        f"{work.model.parameter_count:,} parameters; {work.geometry.layout}; {batch} tokens per rank and step"
+        f"{plain_spec(work.model).numel:,} parameters; {work.geometry.layout}; {batch} tokens per rank and step"
     )
     for title, memory in _memories(plan):
         console.print()

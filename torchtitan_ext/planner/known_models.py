@@ -19,8 +19,8 @@ def model_to_plan(config: Config) -> ModelArgs:
     model = config.model
     if not (model.new_tokens or model.new_special_tokens):
         return _base_to_plan(config)
-    from torchtitan_ext.data.new_tokens import with_new_tokens
-    from torchtitan_ext.data.tokenizer import load_tokenizer
+    from torchtitan_ext.data.tokenization.new_tokens import with_new_tokens
+    from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(tokenizer_location(model, config.checkpoint))  # the tables may have spare rows
     return _base_to_plan(config).with_new_tokens(with_new_tokens(tokenizer, model, warns=False)[1])

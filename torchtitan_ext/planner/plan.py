@@ -6,11 +6,11 @@ from typing import Any
 
 from torchtitan_ext.machine.sizes import format_size
 from torchtitan_ext.models.spec import ModelSpec
-from torchtitan_ext.planner.extrapolation import as_built, rank_timeline
 from torchtitan_ext.planner.machine import GPU, Machine
-from torchtitan_ext.planner.step_time import StepTime, estimate_step_time
-from torchtitan_ext.planner.timeline import Moment, Timeline, Usage, peak, total, weighted_sum
-from torchtitan_ext.planner.tracer import Tracer
+from torchtitan_ext.planner.memory.extrapolation import as_built, rank_timeline
+from torchtitan_ext.planner.memory.timeline import Moment, Timeline, Usage, peak, total, weighted_sum
+from torchtitan_ext.planner.memory.tracer import Tracer
+from torchtitan_ext.planner.speed.step_time import StepTime, estimate_step_time
 from torchtitan_ext.planner.workload import Workload
 
 _MANY_MULTIPROCESSORS = 188  # of a card that is not known. Deterministic attention takes more memory with more

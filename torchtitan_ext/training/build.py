@@ -18,6 +18,7 @@ from torchtitan_ext.extension import JobInfo, Policies
 from torchtitan_ext.machine.progress import track
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.rope import rope_angles
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import Overlay, WeightSource, read_ahead
@@ -41,7 +42,7 @@ class Built:
 
     @property
     def spec(self) -> ModelSpec:
-        return self.rewritten_spec or self.model.args.spec
+        return self.rewritten_spec or plain_spec(self.model.args)
 
     def load(self, source: WeightSource, frozen_only: bool = False) -> None:
         """Fill this rank's shards, a few rows at a time."""

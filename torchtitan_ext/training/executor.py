@@ -84,7 +84,7 @@ class Executor:
 
     def _judging(self, batch: Batch) -> AtHead | None:
         """Two passes over the head: one for the tokens' log-probabilities, and one with the weights that those give."""
-        if (judge := self.objective.judge) is None:
+        if (compute_loss := self.objective.compute_loss) is None:
             return None
         annotations = self.objective.annotate(batch)
         figure_sums = self.figure_sums = torch.zeros(len(self.objective.figures), device=self._device)
@@ -92,7 +92,7 @@ class Executor:
         def at_head(rows: slice, unit: LossUnit, hidden: Tensor, micro: MicroBatch) -> Tensor:
             log_probs = unit.log_probs(hidden, micro.labels).requires_grad_(torch.is_grad_enabled())
             own = {name: upload(values[rows], self._device) for name, values in annotations.items()}
-            sums = torch.stack([value.float() for value in judge(log_probs, own)]) * micro.loss_scale
+            sums = torch.stack([value.float() for value in compute_loss(log_probs, own)]) * micro.loss_scale
             figure_sums.add_(sums.detach()[1:])
             if not torch.is_grad_enabled():
                 return sums[0]

@@ -13,9 +13,9 @@ from torchtitan_ext.checkpoint.earlier import Earlier
 from torchtitan_ext.checkpoint.folder import is_ours, newest_checkpoint
 from torchtitan_ext.checkpoint.manifest import read_manifest
 from torchtitan_ext.config.config import Config
-from torchtitan_ext.data.new_tokens import with_new_tokens
 from torchtitan_ext.data.readers import reader_for
-from torchtitan_ext.data.tokenizer import Tokenizer, tuned_tokenizer
+from torchtitan_ext.data.tokenization.new_tokens import with_new_tokens
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer, tuned_tokenizer
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import EarlierStage, extensions_of
 from torchtitan_ext.models.source import tokenizer_location

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from torchtitan_ext.config.config import Config
-from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.spec import EMBEDDING_WEIGHT
 from torchtitan_ext.models.weights import WeightSource

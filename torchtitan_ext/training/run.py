@@ -14,9 +14,9 @@ from torchtitan_ext.checkpoint.checkpointer import Checkpointer, Progress, RunDe
 from torchtitan_ext.checkpoint.folder import hold_folder
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.data.batch import Batch
-from torchtitan_ext.data.chat import template_for, with_template
+from torchtitan_ext.data.chats.format import template_for, with_template
 from torchtitan_ext.data.feed import Feed, HeldOut, open_feed, open_validation
-from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.distributed.internals import NEWEST_TESTED_TORCH
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.world import World, process_group
@@ -28,6 +28,7 @@ from torchtitan_ext.machine import host
 from torchtitan_ext.machine.device import device_name, has_bf16_units, pci_bus_id, select_device
 from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
@@ -81,7 +82,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
             tokenizer = with_template(tokenizer, template_for(tokenizer, config.data))
 
         logger.info(
-            f"Model: {args.parameter_count:,} parameters; {world.layout} on {device_name(world.device) or 'the CPU'}"
+            f"Model: {plain_spec(args).numel:,} parameters; {world.layout} on {device_name(world.device) or 'the CPU'}"
         )
         logger.info(f"Data: {feed.description}")
 

@@ -8,17 +8,18 @@ from torchtitan_ext.checkpoint.earlier import Earlier
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.sections.data import DataOptions
-from torchtitan_ext.data.companions import lasting_settings
 from torchtitan_ext.data.datasets import hub_name
-from torchtitan_ext.data.hub import current_revision
 from torchtitan_ext.data.readers import Reader, reader_for
-from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.storage.hub import current_revision
+from torchtitan_ext.data.tokenization.side_files import lasting_settings
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.extension import outside_datasets
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import outside_families
-from torchtitan_ext.models.source import architecture, model_files, starting_weights
+from torchtitan_ext.models.source import architecture, model_files
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import WeightSource
+from torchtitan_ext.models.weights.starting import starting_weights
 from torchtitan_ext.training.inheritance import open_tokenizer
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from tests.support.ranks import on_ranks
 from tests.support.training import OFFLOAD, STOCK, tiny_config, tiny_trainer
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.launch.training import train
+from torchtitan_ext.models.families import plain_spec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads and resets the peak through /proc")
 
@@ -34,7 +35,7 @@ def measure_a_save_and_a_load(values):
         save = added_peak_bytes(lambda: (trainer.save(), trainer.run.checkpointer.wait()))
         assert psutil.Process().memory_info().rss < before + 2 * LARGEST_TENSOR_BYTES, "the save kept its memory"
         load = added_peak_bytes(lambda: SavedCheckpoint(trainer.save()).restore(trainer.engine, with_optimizer=True))
-        return save, load, 12 * trainer.run.args.parameter_count
+        return save, load, 12 * plain_spec(trainer.run.args).numel
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.data_fixtures import make_tokenizer, options_for, write_rows
 from torchtitan_ext.config.load import load_config
-from torchtitan_ext.data.chat import ChatFormat
-from torchtitan_ext.data.messages import Message
+from torchtitan_ext.data.chats.format import ChatFormat
 from torchtitan_ext.data.opening import open_training
+from torchtitan_ext.data.rows.messages import Message
 from torchtitan_ext.errors import UserError
 
 

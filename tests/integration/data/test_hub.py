@@ -30,7 +30,7 @@ def _with_environment(environment, function, *args):
     ):
         import huggingface_hub.utils._http
 
-        from torchtitan_ext.data import hub
+        from torchtitan_ext.data.storage import hub
 
         hub.RETRY_SECONDS = (0.01,) * 3
         with patch.object(huggingface_hub.utils._http, "time", wraps=time) as clock:  # the client's own pauses
@@ -106,7 +106,7 @@ def test_a_data_set_that_was_downloaded_loads_offline(hub):
 def _template_of(name, revision=None):
     from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
     from torchtitan_ext.config.sections.model import ModelOptions
-    from torchtitan_ext.data.tokenizer import load_tokenizer
+    from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
     from torchtitan_ext.models.source import tokenizer_location
 
     model = ModelOptions(pretrained=name, revision=revision)

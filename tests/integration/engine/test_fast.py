@@ -29,8 +29,9 @@ from tests.support.training import (
 from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.device import take_memory_peaks
-from torchtitan_ext.models.random_weights import _normal_quantiles
-from torchtitan_ext.planner.advice import explaining_out_of_memory
+from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.weights.random import _normal_quantiles
+from torchtitan_ext.planner.checks.advice import explaining_out_of_memory
 
 # Weights outweigh activations, and every size divides among two ranks.
 WIDE = {"model.dim": 128, "model.ffn_dim": 512, "training.seq_len": 8, "activation_checkpoint.mode": "full"}
@@ -115,7 +116,7 @@ def _bytes_per_parameter(values):
         if "offload.disk_path" in values:
             trainer.engine.close()  # its threads' buffers, which do not grow with the model, end with them
             vars(trainer.engine._file._thread).clear()
-        return (_live_bytes() - before) / trainer.run.args.parameter_count
+        return (_live_bytes() - before) / plain_spec(trainer.run.args).numel
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.hf_models import LLAMA3_ROPE, load_adapter, load_llama, save_
 from tests.support.ranks import on_ranks
 from tests.support.training import FP32, OFFLOAD, TINY, tiny_trainer
 from torchtitan_ext.cli import main
-from torchtitan_ext.data.templates import NAMED_TEMPLATES
+from torchtitan_ext.data.chats.templates import NAMED_TEMPLATES
 
 pytestmark = pytest.mark.quick
 

@@ -13,12 +13,12 @@ from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.ranks import on_ranks
 from tests.support.runs import RUN, final_state, run
 from tests.support.training import FP32, OFFLOAD, assert_matches_in_fp32, tiny_config, train, train_each, train_plainly
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import export_checkpoint
 from torchtitan_ext.extension import Extension, ParameterSpec
-from torchtitan_ext.models.random_weights import RandomWeights
+from torchtitan_ext.models.weights.random import RandomWeights
 from torchtitan_ext.planner.plan import make_plan
 
 pytestmark = pytest.mark.quick

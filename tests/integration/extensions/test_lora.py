@@ -25,8 +25,9 @@ from tests.support.training import (
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.bus import ALIGNMENT_BYTES
 from torchtitan_ext.machine.device import take_memory_peaks
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.names import hf_layer
-from torchtitan_ext.models.source import starting_weights
+from torchtitan_ext.models.weights.starting import starting_weights
 from torchtitan_ext.nn import nf4
 
 CASES = {
@@ -103,9 +104,9 @@ def _pinned_and_returned_bytes(values):
 def test_frozen_weights_are_small_and_never_come_back(method, limit):
     values = method | OFFLOAD | {"model.ffn_dim": 192, "training.local_batch_size": 24}
     ((frozen_bytes, returned_bytes, args),) = on_ranks(1, _pinned_and_returned_bytes, values, device="sim")
-    in_linears = args.n_layers * sum(rows * columns for rows, columns in args.block_linear_shapes.values())
+    in_linears = sum(each.numel for each in plain_spec(args).parameters.values() if each.is_block_matrix)
     gaps_after_norms = (2 * args.n_layers + 1) * (ALIGNMENT_BYTES - 2 * args.dim)
-    assert 0.5 < (frozen_bytes - gaps_after_norms - 2 * (args.parameter_count - in_linears)) / in_linears <= limit
+    assert 0.5 < (frozen_bytes - gaps_after_norms - 2 * (plain_spec(args).numel - in_linears)) / in_linears <= limit
     assert returned_bytes == 16  # the loss and the norm
 
 

@@ -20,7 +20,7 @@ from tests.support.training import FP32, OFFLOAD, relative_error, tiny_trainer, 
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.load import load_config
 from torchtitan_ext.data.batch import Batch
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import export_checkpoint
 from torchtitan_ext.extensions import BUILT_IN
@@ -29,10 +29,10 @@ from torchtitan_ext.inference.placement import Room, load_for_inference
 from torchtitan_ext.inference.prompting import complete
 from torchtitan_ext.inference.trained import trained_model
 from torchtitan_ext.machine.sizes import GIB
-from torchtitan_ext.planner import preflight
+from torchtitan_ext.planner.checks import preflight
+from torchtitan_ext.planner.fitting.search import fit
+from torchtitan_ext.planner.memory.timeline import peak
 from torchtitan_ext.planner.plan import make_plan
-from torchtitan_ext.planner.search import fit
-from torchtitan_ext.planner.timeline import peak
 
 ROOMY = Room(torch.device("cpu"), 2**30)
 DEEP = {"model.n_layers": 20, "training.global_batch_size": None, "training.local_batch_size": 2}

@@ -19,11 +19,11 @@ from torchtitan_ext.config.load import load_config, with_values
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine.sizes import GIB, parse_size
-from torchtitan_ext.planner.changes import changes_between, rewritten_toml
+from torchtitan_ext.planner.fitting.changes import changes_between, rewritten_toml
+from torchtitan_ext.planner.fitting.search import fit
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import describe_machine
 from torchtitan_ext.planner.plan import make_plan
-from torchtitan_ext.planner.search import fit
 from torchtitan_ext.planner.workload import Workload
 
 # As torchtitan's files were written in 2024.
@@ -174,7 +174,9 @@ def test_the_file_that_is_written_is_the_run_that_was_planned(tracer, tmp_path, 
 
 def test_memory_is_not_spent_on_a_gain_of_less_than_two_percent(command, monkeypatch):
     words = ("llama3_8b", "--gpu", "3090", "--host-memory", "80GiB", "--optimizer.state=compact", "--json")
-    monkeypatch.setattr("torchtitan_ext.planner.search.spend_spare_memory", lambda plan, *_: plan)  # that gains more
+    monkeypatch.setattr(
+        "torchtitan_ext.planner.fitting.search.spend_spare_memory", lambda plan, *_: plan
+    )  # that gains more
     fitted = json.loads(command("fit", *words)[1])
     changes = {change["key"]: change["new"] for change in fitted["changes"]}
     changes["offload.resident_layers"] += 1

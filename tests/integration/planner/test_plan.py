@@ -19,14 +19,15 @@ from torchtitan_ext.cli import main
 from torchtitan_ext.config.load import config_from_values, load_config, with_values
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine.sizes import GIB
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.llama.flavors import FLAVORS
 from torchtitan_ext.planner.display import new_figure, plot_plan
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import GPU, Machine, describe_machine
+from torchtitan_ext.planner.memory.timeline import peak
 from torchtitan_ext.planner.plan import make_plan
 from torchtitan_ext.planner.rates import Rates, load_rates, rates_path, save_rates
-from torchtitan_ext.planner.step_time import estimate_step_time
-from torchtitan_ext.planner.timeline import peak
+from torchtitan_ext.planner.speed.step_time import estimate_step_time
 from torchtitan_ext.planner.workload import Workload
 
 SCENARIOS = {  # GPUs, GiB of each, GiB of the host
@@ -134,7 +135,7 @@ def test_the_parts_are_those_of_the_state(tracer, tmp_path):
     work = workload(
         OFFLOAD | {"model.n_layers": 30, "training.local_batch_size": 24, "offload.disk_path": str(tmp_path)}
     )
-    predicted, parameters = make_plan(tracer, work, machine()), work.model.parameter_count
+    predicted, parameters = make_plan(tracer, work, machine()), plain_spec(work.model).numel
     usage = peak(predicted.host.moments)[1]
     assert (usage["weights"], usage["gradients"], usage["optimizer state"]) == (2 * parameters, 2 * parameters, 0)
     assert predicted.disk_bytes == 10 * parameters
@@ -146,7 +147,7 @@ def test_an_async_save_counts_only_if_there_is_room_for_it(tracer):
     work = workload({"checkpoint.enable": True, "checkpoint.async_mode": "async"})
     roomy = make_plan(tracer, work, machine())
     blocking = make_plan(tracer, work.with_settings({"checkpoint.async_mode": "disabled"}), machine())
-    assert roomy.host.peak_bytes - blocking.host.peak_bytes == 12 * work.model.parameter_count
+    assert roomy.host.peak_bytes - blocking.host.peak_bytes == 12 * plain_spec(work.model).numel
     tight = make_plan(tracer, work, machine(host_bytes=1).enlarged_for(0, blocking.host.peak_bytes))
     assert tight.fits and "saves will block" in tight.notes[0]
 

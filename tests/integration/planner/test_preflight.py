@@ -20,9 +20,9 @@ from torchtitan_ext.config.load import load_config
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine.sizes import GIB
-from torchtitan_ext.planner import preflight
-from torchtitan_ext.planner.advice import explaining_out_of_memory
-from torchtitan_ext.planner.forecast import BackgroundPlan, Forecast
+from torchtitan_ext.planner.checks import preflight
+from torchtitan_ext.planner.checks.advice import explaining_out_of_memory
+from torchtitan_ext.planner.checks.forecast import BackgroundPlan, Forecast
 from torchtitan_ext.planner.plan import make_plan
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.planning import machine, workload
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.planner.memory.timeline import total
+from torchtitan_ext.planner.memory.tracer import Tracer
 from torchtitan_ext.planner.plan import make_plan
-from torchtitan_ext.planner.timeline import total
-from torchtitan_ext.planner.tracer import Tracer
 
 PRIVATE = """
     torch._C:_set_only_lift_cpu_tensors torch._C:_current_autograd_node torch._C:_ForceDispatchKeyGuard

@@ -18,7 +18,9 @@ from tests.support.runs import RUN, STEPS, final_state, logged, run
 from tests.support.training import OFFLOAD, tiny_config
 from torchtitan_ext.checkpoint import checkpointer
 from torchtitan_ext.checkpoint.folder import list_steps
-from torchtitan_ext.data import hub, opening, windows
+from torchtitan_ext.data import opening
+from torchtitan_ext.data.storage import hub
+from torchtitan_ext.data.text import windows
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension
 from torchtitan_ext.launch.stopping import StopSignals

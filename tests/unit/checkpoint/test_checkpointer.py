@@ -38,6 +38,7 @@ from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine import host
+from torchtitan_ext.models.families import plain_spec
 
 FORMAT_1 = FIXTURES / "checkpoint_format_1"
 
@@ -225,7 +226,7 @@ def test_format_1_still_opens(tmp_path):
     """The fixture is never made again: a release that cannot open it strands its users' runs."""
     saved = SavedCheckpoint(FORMAT_1 / "step-7")
     saved.verify()
-    assert (saved.manifest.format_version, saved.shapes) == (1, ARGS.weight_shapes)
+    assert (saved.manifest.format_version, saved.shapes) == (1, plain_spec(ARGS).shapes)
     state, progress = resume(tmp_path, folder=str(FORMAT_1), load_only=True)
     assert (progress, state.updates_done) == (progress_at(7), 6)
     for number, tensor in enumerate(state.tensors.values()):
@@ -328,7 +329,7 @@ def test_an_async_save_outlives_an_error_in_training(tmp_path, disk_is_ready):
 
 
 def test_a_snapshot_that_does_not_fit_is_not_taken(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(host, "available_memory_bytes", lambda: 12 * ARGS.parameter_count)
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 12 * plain_spec(ARGS).numel)
     with checkpointer(tmp_path, describe(), async_mode="async") as saver:
         assert all(saver.save(FakeState(), progress_at(step)).exists() for step in (1, 2))
     assert caplog.text.count("Training waits for each save") == 1

@@ -30,6 +30,7 @@ from torchtitan_ext.config.options import Notice, Refusal
 from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.families import plain_spec
 
 ADAPTERS = {"layers.0.attention.wq.lora_a": (2, 8), "layers.0.attention.wq.lora_b": (8, 2)}
 BASE = {"kind": "huggingface", "location": "models/a", "fingerprint": "aaaa"}
@@ -49,7 +50,7 @@ def lora(base=BASE, **keys):
 def gives_weights_of(source, step):
     return all(
         torch.equal(source.read(name, Box.whole(shape)), whole_tensor(name, "weight", shape, step))
-        for name, shape in ARGS.weight_shapes.items()
+        for name, shape in plain_spec(ARGS).shapes.items()
     )
 
 
@@ -304,7 +305,7 @@ def test_if_it_goes_all_the_same_the_newer_one_is_taken(tmp_path):
 
 
 def weights_at(step, field="weight"):
-    return {name: whole_tensor(name, field, shape, step) for name, shape in ARGS.weight_shapes.items()}
+    return {name: whole_tensor(name, field, shape, step) for name, shape in plain_spec(ARGS).shapes.items()}
 
 
 def titan_state(release, step=5):
@@ -348,7 +349,7 @@ def test_matrices_that_torchtitan_stores_together_are_taken_apart(tmp_path, rele
     """0.3 does so only in the optimizer's state."""
     args, state = replace(ARGS, dim=12, n_heads=6, n_kv_heads=2, head_dim=2), {"train_state": {"step": 5}}
     for field in ("weight", "exp_avg", "exp_avg_sq"):
-        tensors = {name: whole_tensor(name, field, shape, 5) for name, shape in args.weight_shapes.items()}
+        tensors = {name: whole_tensor(name, field, shape, 5) for name, shape in plain_spec(args).shapes.items()}
         if release == "0.4" or field != "weight":
             by_group = [tensors.pop(f"layers.0.attention.w{x}.weight").view(2, -1, 12) for x in "qkv"]
             tensors["layers.0.attention.qkv_linear.wqkv.weight"] = torch.cat(by_group, dim=1).flatten(0, 1)
@@ -359,7 +360,7 @@ def test_matrices_that_torchtitan_stores_together_are_taken_apart(tmp_path, rele
     state |= {f"optimizer.state.{name}.step": torch.tensor(5.0) for name in tensors}
     keys = {"initial_load_path": save_as_titan(state, tmp_path / "titan"), "initial_load_model_only": False}
     rows = Shard("layers.0.attention.wq.weight", (12, 12), Box((5, 2), (6, 7)), True, True)  # across two groups
-    loaded = FakeState(shards=[rows, *FakeState(args.weight_shapes).shards])
+    loaded = FakeState(shards=[rows, *FakeState(plain_spec(args).shapes).shards])
     with checkpointer(tmp_path, describe(architecture=args), **keys) as run:
         run.load(loaded)
     assert loaded.holds(5) and loaded.updates_done == 5

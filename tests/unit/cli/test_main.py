@@ -159,7 +159,7 @@ def test_the_log_begins_with_the_config_and_what_it_would_waste(monkeypatch, cap
     caplog.set_level(logging.INFO)
     for name in ("cli.train.launch", "cli.train.start_logging", "planner.preflight.check"):
         monkeypatch.setattr(f"torchtitan_ext.{name}", lambda *_: None)
-    monkeypatch.setattr("torchtitan_ext.planner.preflight.recomputing_overrides", lambda *_: [])
+    monkeypatch.setattr("torchtitan_ext.planner.checks.preflight.recomputing_overrides", lambda *_: [])
     assert main(["train", *words.split()]) == 0
     assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))
 

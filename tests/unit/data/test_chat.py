@@ -3,8 +3,8 @@ import pytest
 from tests.support.chat_oracle import oracle
 from tests.support.data_fixtures import TOKENIZER_KINDS, make_tokenizer
 from torchtitan_ext.config.sections.data import DataOptions
-from torchtitan_ext.data.chat import ChatFormat, end_of_turn_id, prompt_tokens, template_for, with_template
-from torchtitan_ext.data.messages import Message
+from torchtitan_ext.data.chats.format import ChatFormat, end_of_turn_id, prompt_tokens, template_for, with_template
+from torchtitan_ext.data.rows.messages import Message
 from torchtitan_ext.errors import UserError
 
 CHAT = [

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from tests.support.data_fixtures import PROSE, contents, feed_of, make_tokenizer, options_for, take, write_rows
 from torchtitan_ext.config.sections.data import ValidationOptions
-from torchtitan_ext.data import corpus, windows
 from torchtitan_ext.data.batch import IGNORED_LABEL
 from torchtitan_ext.data.feed import open_validation
-from torchtitan_ext.data.packing import pack
+from torchtitan_ext.data.text import corpus, windows
+from torchtitan_ext.data.tuning.packing import pack
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.llama.model import Llama

@@ -11,8 +11,8 @@ from tests.support.ranks import on_ranks
 from tests.support.rows import EXPECTED, JSON_LINES, ROWS, texts_in
 from tests.support.runs import logged, run
 from torchtitan_ext.config.sections.data import ValidationOptions
-from torchtitan_ext.data.files import zstd
 from torchtitan_ext.data.opening import open_held_out, open_training
+from torchtitan_ext.data.storage.files import zstd
 from torchtitan_ext.errors import UserError
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.support.data_fixtures import make_tokenizer, options_for, write_rows
 from tests.support.rows import EXPECTED, JSON_LINES, PAIRS, ROWS, examples_in, texts_in
-from torchtitan_ext.data import records
 from torchtitan_ext.data.opening import open_training
+from torchtitan_ext.data.storage import records
 from torchtitan_ext.errors import UserError
 
 GOOD_LINE = '{"prompt": "a", "completion": "b"}\n'

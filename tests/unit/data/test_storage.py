@@ -12,8 +12,8 @@ import pytest
 
 from tests.support.data_fixtures import make_tokenizer, options_for, write_rows
 from tests.support.random_chats import VALUES, random_chat
-from torchtitan_ext.data import tables
 from torchtitan_ext.data.opening import open_training
+from torchtitan_ext.data.storage import tables
 
 BYTES = make_tokenizer("bytes")
 LOSSES = {tables.PADDED, tables.ONE_ORDER, tables.WholeFloat.remark, tables.Respelled.remark}

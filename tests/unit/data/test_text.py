@@ -20,12 +20,12 @@ from tests.support.data_fixtures import (
 )
 from tests.support.text_windows import BOS, EOS, tokens_of
 from torchtitan_ext.config.sections.data import ValidationOptions
-from torchtitan_ext.data import corpus, windows
 from torchtitan_ext.data import datasets as our_datasets
 from torchtitan_ext.data.batch import IGNORED_LABEL
 from torchtitan_ext.data.feed import open_validation
 from torchtitan_ext.data.opening import open_held_out
-from torchtitan_ext.data.tokenizer import Tokenizer
+from torchtitan_ext.data.text import corpus, windows
+from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.errors import UserError
 
 DOCUMENTS = [PROSE[:700], "naïve 日本語", PROSE[700:1500]]

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests.support.data_fixtures import PROSE, TOKENIZER_KINDS, make_tokenizer, tiktoken_ranks, write_tiktoken
-from torchtitan_ext.data.tokenizer import load_tokenizer
-from torchtitan_ext.data.vocabularies import LLAMA3_WORD_PATTERN
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.vocabularies import LLAMA3_WORD_PATTERN
 from torchtitan_ext.errors import UserError
 
 AWKWARD = "It's 12345 o'clock:\r\n\n  naïve\t日本語 🙂 the statement is executed ."

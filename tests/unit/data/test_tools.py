@@ -10,9 +10,9 @@ import pytest
 
 from tests.support.chat_oracle import oracle
 from tests.support.data_fixtures import CHATML_TEMPLATE, make_tokenizer, options_for, write_rows
+from torchtitan_ext.data.chats.templates import NAMED_TEMPLATES
 from torchtitan_ext.data.opening import open_training
-from torchtitan_ext.data.templates import NAMED_TEMPLATES
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 from torchtitan_ext.errors import UserError
 
 # Shows reasoning only after the last question, and groups the results of parallel calls in one user turn.

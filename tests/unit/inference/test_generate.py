@@ -16,7 +16,7 @@ from tests.support.random_chats import CHANGING_TEMPLATES, random_chat
 from tests.support.saved_runs import TOKENS, save_run
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.cli import main
-from torchtitan_ext.data.tokenizer import load_tokenizer
+from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
 from torchtitan_ext.export import export_checkpoint
 from torchtitan_ext.inference.generation import generate_tokens, stream_text
 from torchtitan_ext.inference.placement import Room, load_for_inference

@@ -8,8 +8,7 @@ import torch
 
 from tests.support.families import PARTICULARS, SIZES
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.families import all_families
+from torchtitan_ext.models.families import all_families, args_from_json, plain_spec
 from torchtitan_ext.models.hf.config import hf_config, read_architecture
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.planner.known_models import _published
@@ -53,14 +52,12 @@ def test_a_well_known_size_has_the_parameters_that_transformers_gives_it(hub_id,
     from transformers import AutoConfig, AutoModelForCausalLM
 
     args = _published(hub_id, [])
-    assert (
-        read(tmp_path, hf_config(args, "bfloat16")) == args == ModelArgs.from_json(json.loads(json.dumps(asdict(args))))
-    )
+    assert read(tmp_path, hf_config(args, "bfloat16")) == args == args_from_json(json.loads(json.dumps(asdict(args))))
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
-    ours = {each.hf_name: each.shape for each in args.spec.parameters.values()}
+    ours = {each.hf_name: each.shape for each in plain_spec(args).parameters.values()}
     assert ours == {name: parameter.shape for name, parameter in theirs.named_parameters()}
-    assert args.parameter_count == PUBLISHED[hub_id]
+    assert plain_spec(args).numel == PUBLISHED[hub_id]
 
 
 @pytest.mark.parametrize("hub_id", ["Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-8B-AWQ", "Qwen/Qwen2.5-VL-7B", "a/gemma-3-9b"])

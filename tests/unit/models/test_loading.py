@@ -17,7 +17,9 @@ from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
+from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.source import architecture, tokenizer_location
+from torchtitan_ext.models.weights.starting import starting_weights
 
 FRESH = CheckpointOptions()
 TOKENS = torch.randint(384, (2, 96), generator=torch.Generator().manual_seed(0))
@@ -100,7 +102,7 @@ def test_torchtitans_keys_load_the_same_weights(original, checkpoint_key):
 def test_any_box_is_a_slice_of_the_whole(folder, original, convert):
     args, source = open_model(convert(folder))
     reference = open_model(original)[1]
-    for name, shape in args.weight_shapes.items():
+    for name, shape in plain_spec(args).shapes.items():
         whole = reference.read(name, Box.whole(shape))
         for dim in range(len(shape)):
             boxes = [Box.whole(shape).chunk(dim, 3, i // 5).chunk(0, 5, i % 5) for i in (0, 1, 7, 14)]

@@ -18,8 +18,10 @@ from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.random_weights import RandomWeights
-from torchtitan_ext.models.source import architecture, starting_weights, tokenizer_location
+from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.source import architecture, tokenizer_location
+from torchtitan_ext.models.weights.random import RandomWeights
+from torchtitan_ext.models.weights.starting import starting_weights
 
 FRESH = CheckpointOptions()
 DEBUG = architecture(ModelOptions(), FRESH)
@@ -45,7 +47,7 @@ DEBUG = architecture(ModelOptions(), FRESH)
 )
 def test_flavors_are_the_published_models(name, flavor, parameters, theta, scaling):
     args = architecture(ModelOptions(name=name, flavor=flavor), FRESH)
-    assert (args.parameter_count, args.rope_theta) == (parameters, theta)
+    assert (plain_spec(args).numel, args.rope_theta) == (parameters, theta)
     assert (args.rope_scaling and args.rope_scaling.factor) == scaling
 
 
@@ -166,7 +168,7 @@ def test_a_random_box_costs_only_itself():
 
 def test_random_weights_are_initialised_as_in_torchtitan():
     def read(name, seed=0):
-        return RandomWeights(DEBUG, seed).read(f"{name}.weight", Box.whole(DEBUG.weight_shapes[f"{name}.weight"]))
+        return RandomWeights(DEBUG, seed).read(f"{name}.weight", Box.whole(plain_spec(DEBUG).shapes[f"{name}.weight"]))
 
     stds = {"tok_embeddings": 1, "output": 0.9866 / 16}  # a cut at three deviations narrows it a little
     stds |= {f"layers.3.{name}": 0.02 for name in ("attention.wq", "attention.wk", "attention.wv", "feed_forward.w1")}
@@ -214,4 +216,6 @@ def test_the_arithmetic_of_a_token_is_that_which_is_done():
                 add_adapter(linear, rank=8, alpha=8, dropout=0)
         with FlopCounterMode(display=False) as counter:
             model(torch.zeros(1, 1, dtype=torch.int64, device="meta")).sum().backward()
-        assert read_spec(model, args.spec).flops_per_token(1) == pytest.approx(counter.get_total_flops(), rel=2e-3)
+        assert read_spec(model, plain_spec(args)).flops_per_token(1) == pytest.approx(
+            counter.get_total_flops(), rel=2e-3
+        )

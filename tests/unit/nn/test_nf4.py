@@ -12,10 +12,11 @@ from tests.support.ranks import on_ranks
 from tests.support.training import tiny_trainer
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.adapter_weights import AdaptedWeights
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.random_weights import RandomWeights
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.weights import read_ahead
+from torchtitan_ext.models.weights.adapters import AdaptedWeights
+from torchtitan_ext.models.weights.random import RandomWeights
 from torchtitan_ext.nn import nf4
 
 
@@ -63,7 +64,7 @@ def _values_read_by_loading(values):
     with tiny_trainer(values) as trainer:
         source = CountedWeights(trainer.run.args)
         trainer.run.built.load(source)
-        return source.values_read, trainer.run.args.weight_shapes
+        return source.values_read, plain_spec(trainer.run.args).shapes
 
 
 def test_the_ranks_read_each_value_once():

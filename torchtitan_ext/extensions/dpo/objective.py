@@ -40,7 +40,7 @@ class PreferenceLoss(Objective):
         arrays = {"place": place, "sign": sign, "reference": reference, "is_pair": is_pair}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def judge(self, log_probs: Tensor, pairs: Mapping[str, Tensor]) -> Sequence[Tensor]:  # type: ignore[override]
+    def compute_loss(self, log_probs: Tensor, pairs: Mapping[str, Tensor]) -> Sequence[Tensor]:  # type: ignore[override]
         signed = log_probs.double() * pairs["sign"]  # a margin is the small difference of four large sums
         margin = self._beta * torch.scatter_add(-pairs["reference"], 1, pairs["place"], signed)
         return [(values * pairs["is_pair"]).sum() for values in (-F.logsigmoid(margin), margin, margin > 0)]

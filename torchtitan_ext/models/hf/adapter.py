@@ -12,7 +12,7 @@ from torch import Tensor
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import (
     HF_HEAD,
@@ -24,9 +24,9 @@ from torchtitan_ext.models.hf.names import (
     peft_layer,
 )
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
-from torchtitan_ext.models.hf.weights import read_box
 from torchtitan_ext.models.source import fetch_tokenizer_settings
 from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, Adapter, ModelSpec, ParameterSpec
+from torchtitan_ext.models.weights.pretrained import read_box
 
 _VARIANTS = (
     *("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "target_parameters"),
@@ -79,7 +79,7 @@ class PeftAdapter:
 
     def with_its_tokens(self, base: ModelArgs) -> ModelArgs:
         """With the rows that it has beyond the base's."""
-        spec, stored = base.spec, self._by_hf_name(base)
+        spec, stored = plain_spec(base), self._by_hf_name(base)
         sizes = [stored[str(table.hf_name)].shape[0] for table in spec.tables if table.hf_name in stored]
         sizes += [max(self._token_ids(spec, table.module), default=0) + 1 for table in spec.tables]
         return base.with_new_tokens(range(base.vocab_size, max(sizes)))
@@ -92,7 +92,7 @@ class PeftAdapter:
             raise UserError(f"The {PEFT_CONFIG_FILE} of {self._location} has a bad value ({error}). Mend it.") from None
 
     def _describe(self, spec: ModelSpec, stored: dict[str, StoredTensor], dropout: float) -> ModelSpec:
-        for weight in spec.args.spec.parameters.values():
+        for weight in plain_spec(spec.args).parameters.values():
             layer = hf_layer(spec, weight.module)
             if weight.role != "embedding" and (a := stored.get(f"{layer}.{PEFT_LEAVES['lora_a']}")):
                 adapter = Adapter(a.shape[0], self._alpha(spec, weight.module, a.shape[0]), dropout)

@@ -35,7 +35,7 @@ from torchtitan_ext.machine.resources import using_resources
 from torchtitan_ext.nn import attention
 from torchtitan_ext.optim.state import FIELDS
 from torchtitan_ext.planner.inventory import Inventory
-from torchtitan_ext.planner.timeline import Job, Timeline
+from torchtitan_ext.planner.memory.timeline import Job, Timeline
 from torchtitan_ext.planner.tracing import internals
 from torchtitan_ext.planner.tracing.internals import allocation_of
 from torchtitan_ext.planner.tracing.ledger import Ledger

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from torchtitan_ext.planner.timeline import Kind, Moment, Phase, Timeline, Usage
+from torchtitan_ext.planner.memory.timeline import Kind, Moment, Phase, Timeline, Usage
 
 
 @dataclass(eq=False)

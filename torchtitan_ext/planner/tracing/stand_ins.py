@@ -14,7 +14,7 @@ from torchtitan_ext.engine.fast.engine import DISK_THREADS
 from torchtitan_ext.machine.resources import F, Resources
 from torchtitan_ext.machine.state_file import StateFile
 from torchtitan_ext.machine.threads import PriorityThreads
-from torchtitan_ext.planner.timeline import Job
+from torchtitan_ext.planner.memory.timeline import Job
 from torchtitan_ext.planner.tracing.compiled import run_as_one_node
 from torchtitan_ext.planner.tracing.internals import allocation_of
 from torchtitan_ext.planner.tracing.ledger import Ledger

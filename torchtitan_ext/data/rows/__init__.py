@@ -1,0 +1,1 @@
+"""From a record in any of the usual layouts to a conversation."""

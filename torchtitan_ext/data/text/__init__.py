@@ -1,0 +1,1 @@
+"""Plain text as a stream of token windows."""

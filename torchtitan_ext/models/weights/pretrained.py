@@ -1,0 +1,122 @@
+"""Pretrained weights in Hugging Face's format."""
+
+import hashlib
+import logging
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_ext.distributed.shard import Box
+from torchtitan_ext.errors import UserError, first_few
+from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import family_named, plain_spec
+from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.names import HF_HEAD, stored_rows
+from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
+from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ParameterSpec
+
+logger = logging.getLogger(__name__)
+
+_HEAD = f"{HF_HEAD}.weight"
+
+
+class HuggingFaceWeights:
+    """A `WeightSource` over a folder or a hub model. Every tensor is checked on opening, and none is loaded."""
+
+    def __init__(self, files: ModelFiles, args: ModelArgs) -> None:
+        self._files, self._parameters = files, plain_spec(args).parameters
+        paths = _weight_files(files)
+        self.file_stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        text_name = family_named(args.family).text_name
+        found = (each for path in paths for each in open_tensors(path).items())
+        stored = {name: tensor for stored_name, tensor in found if (name := text_name(stored_name))}
+        if args.tie_embeddings and _HEAD in stored:  # saved under either name, or under both
+            head, embedding = stored.pop(_HEAD), str(self._parameters[EMBEDDING_WEIGHT].hf_name)
+            if _sample(stored.setdefault(embedding, head)) != _sample(head):
+                raise UserError(
+                    f"{files.location} ties its embeddings, yet its {_HEAD} differs from its {embedding}. "
+                    "Set tie_word_embeddings to false in its config.json."
+                )
+        _check(stored, args, files.location)
+        self._tensors = {name: stored[each.hf_name or name] for name, each in self._parameters.items()}
+
+    @property
+    def description(self) -> str:
+        if self._files.folder is not None:
+            return f"pretrained, from {self._files.folder}"
+        return f"pretrained, from {self._files.location} on the Hugging Face hub (revision {self._files.revision:.7})"
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        samples = b"".join(_sample(tensor) for tensor in self._tensors.values())
+        return {
+            "kind": "huggingface",
+            "location": str(self._files.folder or self._files.location),
+            "revision": self._files.revision,
+            "fingerprint": hashlib.sha256(samples).hexdigest()[:16],
+        }
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return read_box(self._tensors[name], self._parameters[name], box)
+
+
+def read_box(tensor: StoredTensor, parameter: ParameterSpec, box: Box) -> Tensor:
+    """In our order of the rows."""
+    rows, *columns = (range(part.start, part.stop) for part in box.slices)
+    return tensor.read(stored_rows(parameter, rows), columns[0] if columns else range(1)).view(box.sizes)
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    files.find("config.json")  # every model has it, so this settles the revision, offline too
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if (path := files.find(single)) is not None:
+            return [path]
+        if (index := files.find(f"{single}.index.json")) is None:
+            continue
+        shards = {name: files.find(name) for name in sorted(set(read_json(index).get("weight_map", {}).values()))}
+        if missing := [name for name, path in shards.items() if path is None]:
+            raise UserError(
+                f"{files.location} lacks {first_few(missing, 1)}, which {index.name} lists. Download it again."
+            )
+        return [path for path in shards.values() if path is not None]
+    raise UserError(
+        f"{files.location} has no weights: no model.safetensors, no pytorch_model.bin, and no index of either. "
+        "Download them, or give another model."
+    )
+
+
+def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> None:
+    shapes = {each.hf_name or name: each.shape for name, each in plain_spec(args).parameters.items()}
+    if missing := [name for name in shapes if name not in stored]:
+        fix = "If it shares the embedding, set tie_word_embeddings to true in config.json"
+        raise UserError(
+            f"{location} lacks {first_few(missing, 1)}. {fix if missing == [_HEAD] else 'Download it again'}."
+        )
+    for name, shape in shapes.items():
+        if stored[name].dtype is None:
+            raise UserError(f"{name} in {location} is quantised. Use the unquantised model.")
+        if stored[name].shape != shape:
+            raise UserError(
+                f"{name} in {location} has shape {stored[name].shape}, where the architecture needs {shape}. "
+                "Use the config.json that belongs to these weights."
+            )
+    unused = [name for name in stored if name not in shapes and not name.endswith("inv_freq")]
+    if biases := [name for name in unused if name.endswith(".bias") and name.startswith("model.")]:
+        raise UserError(
+            f"{location} cannot be loaded: it has {first_few(biases, 1)}, and its architecture has no biases there."
+        )
+    if unused:
+        logger.warning("%s has %s, which its config.json has no place for: not loaded.", location, first_few(unused, 1))
+
+
+def _sample(tensor: StoredTensor) -> bytes:
+    """A few rows: enough to tell two models apart, and the same whatever dtype holds the values."""
+    if tensor.dtype is None:
+        return b""
+    rows = range(tensor.shape[0])
+    columns = range(min(256, math.prod(tensor.shape[1:])))
+    return tensor.read([*rows[:: math.ceil(len(rows) / 4)], rows[-1]], columns).to(torch.float32).numpy().tobytes()

@@ -1,0 +1,1 @@
+"""A run's memory over time, from traces of a few blocks."""

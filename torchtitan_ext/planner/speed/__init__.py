@@ -1,0 +1,1 @@
+"""A step's time, from counts of arithmetic and of bytes."""
