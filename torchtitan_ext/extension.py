@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
 from torchtitan_ext.config.sections.data import check_dataset_name
+from torchtitan_ext.config.strategy import Needs
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import plain_spec
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
     from torchtitan_ext.data.datasets import DatasetFactory
     from torchtitan_ext.distributed.layout import Layout
     from torchtitan_ext.distributed.shard import Box
+    from torchtitan_ext.engine.assembly import Assembly
+    from torchtitan_ext.engine.loss import CrossEntropy, MicroBatch
     from torchtitan_ext.engine.protocol import Engine
-    from torchtitan_ext.engine.units import CrossEntropy, MicroBatch, Route
     from torchtitan_ext.models.decoder import Decoder
+    from torchtitan_ext.models.units import Route
     from torchtitan_ext.models.weights import WeightSource
     from torchtitan_ext.parallel.fsdp import Placement
 
@@ -40,6 +43,7 @@ __all__ = [
     "ModelArgs",
     "ModelFamily",
     "ModelSpec",
+    "Needs",
     "Notice",
     "Objective",
     "ParameterSpec",
@@ -142,12 +146,12 @@ class Policies:
     at_exit: list[Callable[[], None]] = field(default_factory=list)
     reuses_block_weights: bool = False  # in one forward, so that their gradients need summing in fp32
 
-    # By block number, or None for the embedding and the output.
+    # By block number, or None for any other unit.
     placement: Slot[Callable[[int | None], Placement]] = field(default_factory=lambda: Slot("the offload policy"))
     engine: Slot[Callable[..., Engine]] = field(default_factory=lambda: Slot("the optimizer"))  # as `StockEngine`
-    # A route recomputes blocks itself, and takes `micro_batches_together` at a time.
+    # A route recomputes blocks itself, and takes `micro_batches_per_gather` at a time.
     route: Slot[Callable[[Sequence[MicroBatch]], Route]] = field(default_factory=lambda: Slot("the route"))
-    micro_batches_together: int = 1
+    micro_batches_per_gather: int = 1
     objective: Slot[Objective] = field(default_factory=lambda: Slot("the objective"))
 
     # Readers of the values that some trained parameters take in a new run, in place of those of `weight_sources`.
@@ -158,12 +162,21 @@ class Policies:
     # What an option such as "auto" came to, by its key. Checkpoints record it.
     decisions: dict[str, Any] = field(default_factory=dict)
 
+    # The build sets these. They are final once every extension has contributed, so transforms may go by them.
+    needs: Needs = field(default=Needs(), init=False)  # of all the extensions
+    assembly: Assembly = field(init=False, repr=False, compare=False)  # with the plan of execution
+    rewrites: dict[str, str] = field(default_factory=dict, init=False)  # as in `ModelSpec`, by the transforms so far
+
 
 class Extension(Options):
     """A feature: its typed options, and what it contributes to the build. `review` reports its conflicts."""
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         """Add to `policies`. Called once on each rank, before anything is allocated."""
+
+    def needs(self, config: Config) -> Needs | None:
+        """What it counts on, without torch. If left out, that follows from the kinds of policy that it uses."""
+        return None
 
     def describe(self, spec: ModelSpec, config: Config) -> ModelSpec:
         """What its transforms do to the parameters, without torch. If left out, that is read back from the module."""
@@ -203,6 +216,21 @@ def outside_contributors(config: Config) -> list[Extension]:
 def is_fully_described(config: Config) -> bool:
     """Whether `described_spec` tells all that the extensions do to the parameters."""
     return all(type(extension).describe is not Extension.describe for extension in outside_contributors(config))
+
+
+def declared_needs(config: Config) -> Needs:
+    """What the extensions say that they need. A setting that goes against one is refused."""
+    total, strategy = Needs(), config.strategy
+    for extension in extensions_of(config):
+        needs, name = extension.needs(config) or Needs(), type(extension).__name__
+        if needs.plain_parameters and (strategy.offloads_fast or strategy.state_format == "compact"):
+            flags = config.flags_for(engine="stock", state_format="exact")
+            raise UserError(f"The extension {name} needs plain parameters, which the fast engine has not. Use {flags}.")
+        if needs.settled_steps and strategy.offloads_fast and strategy.update == "during_backward":
+            flags = config.flags_for(update="after_backward")
+            raise UserError(f"The extension {name} needs each step's update whole before the next begins. Use {flags}.")
+        total |= needs
+    return total
 
 
 def described_spec(config: Config, args: ModelArgs, built_in_only: bool = False) -> ModelSpec:

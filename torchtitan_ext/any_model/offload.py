@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy
+from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_ext.any_model.blocks import choose_blocks
 from torchtitan_ext.any_model.internals import has_accumulation_hooks
@@ -24,9 +24,13 @@ from torchtitan_ext.any_model.parameters import no_accumulation_hooks
 from torchtitan_ext.any_model.reducer import EditableReducer
 from torchtitan_ext.any_model.weights import move_in, originals_of, serve_state_dict, share_buffers
 from torchtitan_ext.any_model.wiring import wire_blocks, wire_forward, wire_methods
+from torchtitan_ext.config.strategy import Strategy
+from torchtitan_ext.distributed.internals import notice_of_untested_torch
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.world import World, join_process_group
-from torchtitan_ext.engine.fast.engine import FastEngine, FastSettings
+from torchtitan_ext.engine.assembly import placement_of
+from torchtitan_ext.engine.execution import ExecutionPlan
+from torchtitan_ext.engine.fast.engine import EngineSettings, FastEngine
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.device import select_device
@@ -34,7 +38,7 @@ from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.machine.host import threads_per_rank
 from torchtitan_ext.machine.state_file import StateFile
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
-from torchtitan_ext.parallel.fsdp import Placement, shard_unit
+from torchtitan_ext.parallel.fsdp import shard_unit
 
 _JOIN_SECONDS = 1800  # rank 0 may still be loading its model
 
@@ -81,20 +85,25 @@ def offload_model(
     _check_groups(model, own_groups, defaults)
     blocks = choose_blocks(model, blocks)
     own_class, block_classes = type(model), {block: type(block) for block in blocks}
-    folder = None if disk_path is None else Path(disk_path).expanduser()
     world = _join_ranks(device)
-    if folder is not None:
-        _check_disk(folder, model, state, world)
-
-    def placement(layer: int | None) -> Placement:
-        is_resident = layer is not None and layer < resident_blocks
-        stored = torch.bfloat16 if state == "compact" else torch.float32 if is_resident else dtype
-        return Placement(OffloadPolicy() if is_resident else CPUOffloadPolicy(pin_memory=False), stored)
+    if world.rank == 0 and (notice := notice_of_untested_torch()):
+        warnings.warn(notice, stacklevel=2)
+    strategy = Strategy(
+        offloads=True,
+        resident_layers=resident_blocks,
+        pins_memory=pin_memory,
+        state_format=state,
+        state_folder=None if disk_path is None else str(Path(disk_path)),
+        recompute="none",  # that is the model's own affair
+    )
+    plan = ExecutionPlan.of(strategy, len(blocks), str(dtype).removeprefix("torch."), has_adam_twin=False)
+    placement = partial(placement_of, plan, world.device)
+    layer_of = {id(parameter): layer for layer, block in enumerate(blocks) for parameter in block.parameters()}
+    _check_disk(plan, model, layer_of, world)
 
     if any(parameter.grad is not None for parameter in model.parameters()):
         warnings.warn("offload_model drops the gradients that the model has. Call zero_grad() before it.", stacklevel=2)
     originals = originals_of(model)
-    layer_of = {id(parameter): layer for layer, block in enumerate(blocks) for parameter in block.parameters()}
     for original in originals.values():
         parameter = original.parameter
         original.replace_by_meta(placement(layer_of.get(id(parameter))).dtype if parameter.requires_grad else dtype)
@@ -103,12 +112,8 @@ def offload_model(
     root = shard_unit(model, model, None, placement(None), dtype, False, world)
 
     memory, filled = HostMemory(world.device, pin_memory), [unit for unit in (root, *units) if unit.parameters]
-    settings = FastSettings(
-        resident=frozenset(range(resident_blocks)),
-        compact=state == "compact",
-        one_backward_per_step=True,
-        disk_path=folder,
-        overlap_update=True,
+    settings = EngineSettings(
+        plan,
         disk_setting="disk_path",
         threads=threads_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))),
         ranks_may_differ=True,
@@ -177,12 +182,15 @@ def _check_groups(model: nn.Module, groups: list[dict[str, Any]], defaults: dict
         free.difference_update(group["params"])
 
 
-def _check_disk(folder: Path, model: nn.Module, state: str, world: World) -> None:
+def _check_disk(plan: ExecutionPlan, model: nn.Module, layer_of: Mapping[int, int], world: World) -> None:
     """The engine checks too, but by then the model has been taken apart."""
-    numel = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    if plan.state_folder is None:
+        return
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    disk_bytes = sum(plan.storage(layer_of.get(id(each))).held(each.numel()).disk for each in trained)
     local_share = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / world.layout.ranks
-    with closing(StateFile(folder, "disk_path")) as file:
-        file.check_space(int(numel * local_share) * (4 if state == "compact" else 10))
+    with closing(StateFile(Path(plan.state_folder).expanduser(), "disk_path")) as file:
+        file.check_space(int(disk_bytes * local_share))
 
 
 def _join_ranks(requested: str | torch.device | None) -> World:

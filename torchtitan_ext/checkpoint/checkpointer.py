@@ -27,6 +27,7 @@ from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.sizes import format_size
+from torchtitan_ext.models.torchtitan import fused_groups
 from torchtitan_ext.optim.state import TrainingState
 
 __all__ = ["Checkpointer", "Progress", "RunDescription"]
@@ -137,7 +138,7 @@ class Checkpointer:
         self._run = replace(self._run, objective_saw_checkpoint=saw_checkpoint)
 
     def _open(self, path: Path) -> Checkpoint:
-        return open_checkpoint(path, self._run.architecture.n_kv_heads)
+        return open_checkpoint(path, fused_groups(self._run.architecture))
 
     def load(self, state: TrainingState) -> Progress:
         """Restore what there is to resume, if anything."""

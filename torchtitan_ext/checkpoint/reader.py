@@ -16,6 +16,7 @@ from torchtitan_ext.checkpoint.manifest import Checksums, read_manifest
 from torchtitan_ext.checkpoint.store import TensorStore
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError, shell_word
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, HEAD_WEIGHT, ModelSpec
 from torchtitan_ext.models.torchtitan import Unfused
 from torchtitan_ext.optim.state import FIELDS, TrainingState, chunk_numel
@@ -125,7 +126,7 @@ class SavedCheckpoint(Checkpoint):
         args, recorded = self.manifest.model_args, self.manifest.spec
         if recorded is None:
             return spec_from_settings(args, self.manifest.config, self.shapes)
-        return ModelSpec.from_json(args, recorded)
+        return ModelSpec.from_json(args, recorded, plain_spec(args).chain)
 
     def verify(self) -> None:
         """Read every byte, and raise `DamagedCheckpoint` if one is wrong."""

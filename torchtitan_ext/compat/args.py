@@ -21,3 +21,8 @@ def parameter_count(args: ModelArgs) -> int:
 
 def flops_per_token(args: ModelArgs, seq_len: int) -> int:
     return plain_spec(args).flops_per_token(seq_len)
+
+
+def mean_keys_seen(args: ModelArgs, seq_len: int) -> float:
+    windows = [min(args.window(layer) or seq_len, seq_len) for layer in range(args.n_layers)]
+    return sum(window - window**2 / (2 * seq_len) for window in windows) / args.n_layers

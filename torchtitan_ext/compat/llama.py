@@ -6,10 +6,11 @@ from dataclasses import replace
 from torchtitan_ext.config.options import Refusal
 from torchtitan_ext.config.sections.model import ModelOptions
 from torchtitan_ext.extensions.lora import LoRA
+from torchtitan_ext.models.chain import BLOCKS
 from torchtitan_ext.models.families import find_flavor, plain_spec
 from torchtitan_ext.models.hf.names import hf_layer, stored_rows
 from torchtitan_ext.models.llama.flavors import FLAVORS, flavor_name
-from torchtitan_ext.models.spec import BLOCKS, Adapter, block_of, name_in_block
+from torchtitan_ext.models.spec import Adapter, block_of, name_in_block
 
 FLAVOR_NAMES = {name: tuple(flavors) for name, flavors in FLAVORS.items()}
 

@@ -30,4 +30,4 @@ def block_parameters(work: Workload) -> int:
 
 def concession_values(concession: Concession) -> dict[str, Any]:
     keys = lever_keys(BUILT_IN)
-    return {keys.get(name, name): value for name, value in concession.wishes.items()}
+    return {keys.get(name, name): value for name, value in concession.choices.items()}

@@ -60,14 +60,14 @@ class Config:
         is_given = not self.given_keys.isdisjoint(self.settings_for(recompute=None, recompute_choice=None))
         return replace(strategy_of(*self.extensions), recompute_is_given=is_given)
 
-    def settings_for(self, **wishes: Any) -> dict[str, Any]:
+    def settings_for(self, **choices: Any) -> dict[str, Any]:
         """The settings, by key, that would give these fields of the strategy these values."""
         keys = lever_keys(map(type, self.extensions))
-        return {keys[name]: value for name, value in wishes.items() if name in keys}
+        return {keys[name]: value for name, value in choices.items() if name in keys}
 
-    def flags_for(self, **wishes: Any) -> str:
+    def flags_for(self, **choices: Any) -> str:
         """The same as overrides, for advice."""
-        settings = self.settings_for(**wishes)
+        settings = self.settings_for(**choices)
         return " ".join(f"--{key}" if value is True else as_flag(key, value) for key, value in settings.items())
 
     @cached_property

@@ -4,8 +4,9 @@ An option with a `Lever` sets one field of the `Strategy`. The planner reads and
 given in them, so nothing outside an extension needs to know its keys.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal
 
 # What a block keeps for backward. All but the last recompute the rest.
@@ -24,6 +25,18 @@ class Lever:
         if isinstance(self.reasons, Mapping):
             return self.reasons[new]
         return self.reasons if isinstance(self.reasons, str) else self.reasons[new < old]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an extension counts on. Each rules out one fast path."""
+
+    plain_parameters: bool = False  # fp32 shards with their `grad`, which only the stock engine leaves on the model
+    settled_steps: bool = False  # each forward sees the last update in full, and never a guessed clip scale
+    forward_graph: bool = False  # a block that is recomputed builds its graph in the first pass too
+
+    def __or__(self, other: "Needs") -> "Needs":
+        return Needs(*map(operator.or_, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
@@ -71,19 +84,19 @@ class Strategy:
         """Unless nothing is recomputed, one block in so many is."""
         return int(self.recompute_choice) if self.recompute == "selective" and not self.recomputes_per_op else 1
 
-    def micro_batches_together(self, micro_batches: int, pipelined: bool) -> int:
-        """How many share one gather of a block."""
+    def micro_batches_per_gather(self, micro_batches: int, pipelined: bool) -> int:
+
         if pipelined or not self.offloads_fast:
             return 1
         return min(micro_batches, self.max_micro_batches or micro_batches)
 
-    def recomputes_in_full(self, together: int) -> bool:
-        """Whatever `recompute` says. Micro-batches that go together multiply what is kept, so it must be asked for."""
-        return self.offloads_activations or (together > 1 and not self.recompute_is_given)
+    def recomputes_in_full(self, per_gather: int) -> bool:
+        """Whether it overrules `recompute`. Sharing a gather multiplies what is kept, so that must be asked for."""
+        return self.offloads_activations or (per_gather > 1 and not self.recompute_is_given)
 
-    def keeps(self, n_layers: int, together: int) -> list[Keep]:
-        """By block."""
-        mode = replace(self, recompute="full") if self.recomputes_in_full(together) else self
+    def keeps(self, n_layers: int, per_gather: int) -> list[Keep]:
+        """What each block keeps for backward."""
+        mode = replace(self, recompute="full") if self.recomputes_in_full(per_gather) else self
         otherwise: Keep = "costly" if mode.recomputes_per_op else "attention" if self.keeps_attention else "input"
         recomputed = range(mode.recompute_period - 1, n_layers - self.kept_layers, mode.recompute_period)
         return [

@@ -5,9 +5,10 @@ from typing import Any
 
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.chain import HEAD
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.names import HF_HEAD, PEFT_PREFIX, peft_layer, peft_tensor_name
-from torchtitan_ext.models.spec import HEAD, Adapter, ModelSpec, ParameterSpec
+from torchtitan_ext.models.spec import Adapter, ModelSpec, ParameterSpec
 
 
 def adapter_tensors(spec: ModelSpec) -> dict[str, ParameterSpec]:

@@ -17,9 +17,9 @@ from torchtitan_ext.extension import (
     Refusal,
     is_outside,
     option,
-    outside_contributors,
 )
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.models.spec import block_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -110,18 +110,21 @@ class ActivationCheckpoint(Extension):
         from torchtitan_ext.nn.recompute import Checkpointed, CheckpointedPerOp
         from torchtitan_ext.nn.rerun import Rerun
 
-        strategy, together, has_route = job.config.strategy, policies.micro_batches_together, policies.route.value
+        strategy, plan = job.config.strategy, policies.assembly.plan
+        has_route = plan.is_layer_major
         if policies.route.owner is not None and is_outside(policies.route.owner):
             if self.mode != "full" or self.keep_attention or self.keep_layers:
                 job.notice("activation_checkpoint.mode", f"is left to {type(policies.route.owner).__name__}'s route")
             return
-        if has_route and self.mode != "full" and strategy.recomputes_in_full(together):
+        if has_route and self.mode != "full" and strategy.recomputes_in_full(plan.micro_batches_per_gather):
             self._explain_full(job)
         arguments: dict[str, Any] = self.model_dump(
             include={"preserve_rng_state", "determinism_check", "early_stop", "debug"}
         )
-        for block, keep in zip(model.blocks, strategy.keeps(len(model.blocks), together), strict=True):
-            if keep == "input" and self._can_rerun(block, job):
+        rewritten = set(map(block_of, policies.rewrites))  # whose hooks may take a tensor of the first pass
+        for layer, (block, keep) in enumerate(zip(model.blocks, plan.keeps, strict=True)):
+            needs_graph = policies.needs.forward_graph or layer in rewritten
+            if keep == "input" and not needs_graph and self._can_rerun(block, job):
                 mix_in(block, Rerun, has_dropout=strategy.trains_adapters and strategy.adapter_dropout > 0)
             elif keep == "input" and not has_route:
                 mix_in(block, Checkpointed, checkpoint_arguments=arguments)
@@ -137,10 +140,7 @@ class ActivationCheckpoint(Extension):
 
         strategy = job.config.strategy
         is_rewritten = strategy.compiles or strategy.tile_tokens or strategy.low_precision_matmuls
-        # An outside extension may also read the first pass's graph.
-        is_plain = (
-            type(block) is Block and job.layout.tensor == 1 and not (is_rewritten or outside_contributors(job.config))
-        )
+        is_plain = type(block) is Block and job.layout.tensor == 1 and not is_rewritten
         return is_plain and uses_twin("projection", job.device) and self.early_stop and not self.debug
 
     def _explain_full(self, job: JobInfo) -> None:

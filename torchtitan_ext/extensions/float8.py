@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.distributed.layout import pipeline_micro_batches
 from torchtitan_ext.extension import Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.models.chain import HEAD
 from torchtitan_ext.models.families import plain_spec
-from torchtitan_ext.models.spec import HEAD
 
 if TYPE_CHECKING:
     from torch import nn

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-import os
-from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 from torchtitan_ext.config.options import strategy_of
 from torchtitan_ext.config.strategy import Lever
-from torchtitan_ext.engine.fast.update_mode import gains_from_early_update, obstacle_to_early_update, refuse_obstacle
+from torchtitan_ext.engine.fast.update_mode import obstacle_to_early_update
 from torchtitan_ext.extension import (
     Extension,
     Finding,
@@ -19,21 +15,14 @@ from torchtitan_ext.extension import (
     Notice,
     Policies,
     Refusal,
-    import_path,
     option,
-    outside_contributors,
 )
-from torchtitan_ext.kernels.twins import uses_twin
-from torchtitan_ext.models.families import plain_spec
 
 if TYPE_CHECKING:
     from torchtitan_ext.config.config import Config
-    from torchtitan_ext.parallel.fsdp import Placement
 
 _FAST_ENGINE_FIELDS = ("weights", "resident_layers", "max_micro_batches", "overlap_update", "disk_path", "frozen")
 _UPDATE = "offload.update"
-
-logger = logging.getLogger(__name__)
 
 
 class CPUOffload(Extension):
@@ -134,9 +123,6 @@ class CPUOffload(Extension):
     def uses_fast_engine(self) -> bool:
         return self.offloads_fast or self.state == "compact"
 
-    def micro_batches_together(self, micro_batches: int, pipelined: bool) -> int:
-        return strategy_of(self).micro_batches_together(micro_batches, pipelined)
-
     def review(self, config: Config) -> Iterator[Finding]:
         fields = type(self).model_fields
         for name in _FAST_ENGINE_FIELDS:
@@ -182,97 +168,14 @@ class CPUOffload(Extension):
             yield Refusal("offload.frozen", '"disk" needs the weights offloaded. Use --offload.weights true')
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
-        from torchtitan_ext.engine.fast.host_memory import HostMemory
-
-        host_memory = HostMemory(job.device, self.pin_memory)
-        policies.at_exit.append(host_memory.close)
-        together = self.micro_batches_together(job.micro_batches, pipelined=job.layout.pipeline > 1)
-        resident = self._resident(job)
-        is_fast = self.uses_fast_engine or self._gains_without_offload(job)
-        if self.enable or is_fast:
-            policies.placement.claim(self, lambda layer: self._placement(layer in resident, is_fast, job))
-        if is_fast:
-            from torchtitan_ext.engine.fast.engine import FastEngine, FastSettings
-
-            settings = FastSettings(
-                resident,
-                compact=self.state == "compact",
-                one_backward_per_step=together == job.micro_batches and job.layout.pipeline == 1,
-                disk_path=Path(self.disk_path).expanduser() if self.disk_path and self.enable else None,
-                overlap_update=self.overlap_update,
-                disk_setting="offload.disk_path",
-                updates_during_backward=self.offloads_fast and self._decide_update(policies, job),
-                is_streamed=_is_of_the_base(job) if self.offloads_fast and self.frozen == "disk" else None,
-                base_settings={
-                    import_path(each): each.model_dump(mode="json") for each in outside_contributors(job.config)
-                },
-            )
-            policies.engine.claim(self, partial(FastEngine, settings=settings, host_memory=host_memory))
-        if self.activations or together > 1:
-            from torchtitan_ext.engine.fast.activation_offload import ActivationOffload
-            from torchtitan_ext.engine.fast.layer_major import LayerMajor
-
-            keeps = job.config.strategy.keeps(job.model.n_layers, together)
-            if job.config.strategy.compiles:  # a compiled block then recomputes by itself
-                keeps = ["input" if keep == "input" else "everything" for keep in keeps]
-            offload = ActivationOffload(job.device, host_memory)
-            policies.route.claim(self, partial(LayerMajor, offload=offload, keeps=keeps))
-            policies.micro_batches_together = together
-
-    def _decide_update(self, policies: Policies, job: JobInfo) -> bool:
-        """Whether it is during backward. A resumed run keeps what `auto` came to, on any machine."""
-        obstacle = obstacle_to_early_update(job.config, job.micro_batches)
-        refuse_obstacle(job.config, job.micro_batches)
-        if self.update != "auto":
-            is_early, why = self.update == "during_backward", "as set"
-        elif obstacle:
-            is_early, why = False, f"since during_backward does not work with {obstacle.partition('. Use')[0]}"
-        elif job.earlier_decisions is not None:
-            is_early, why = job.earlier_decisions.get(_UPDATE) == "during_backward", "as the run began"
-        else:
-            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            is_early = job.device.type != "cpu" and gains_from_early_update(job.config, job.host_threads, local_ranks)
-            is_early &= not outside_contributors(job.config)  # whose hooks would have each step settled
-            why = f"chosen for this job and {job.host_threads} thread(s) a rank"
-        policies.decisions[_UPDATE] = "during_backward" if is_early else "after_backward"
-        logger.info(f"Update: {policies.decisions[_UPDATE]}, {why}")
-        return is_early
-
-    def _gains_without_offload(self, job: JobInfo) -> bool:
-        """With its twin the fast engine is the faster one on the device too, unless the stock one is asked for.
-
-        An outside extension may count on that one, which leaves fp32 weights and gradients on the model's parameters.
-        """
-        wants_stock = self.engine == "stock" or job.config.optimizer.implementation != "fused"
-        return uses_twin("adam", job.device) and not (wants_stock or outside_contributors(job.config))
-
-    def _resident(self, job: JobInfo) -> frozenset[int | None]:
-        """The first blocks: the device computes them while the host is still updating the others."""
-        n_layers = job.model.n_layers
-        if not self.enable:
-            return frozenset([None, *range(n_layers)])
-        if self.resident_layers > n_layers:
+        """The plan of execution follows from these options. This only keeps other extensions off what they decide."""
+        if self.enable or self.uses_fast_engine:
+            policies.placement.claim(self, lambda layer: policies.assembly.placement(layer))
+        if self.uses_fast_engine:
+            policies.engine.claim(self, lambda *args: policies.assembly.engine(*args))
+        per_gather = strategy_of(self).micro_batches_per_gather(job.micro_batches, pipelined=job.layout.pipeline > 1)
+        if self.activations or per_gather > 1:
+            policies.route.claim(self, lambda batches: policies.assembly.route(batches))
+            policies.micro_batches_per_gather = per_gather
+        if self.enable and self.resident_layers > (n_layers := job.model.n_layers):
             job.notice("offload.resident_layers", f"is more than the model has, so all {n_layers} blocks stay")
-        return frozenset(range(self.resident_layers))
-
-    def _placement(self, is_resident: bool, is_fast: bool, job: JobInfo) -> Placement:
-        import torch
-        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
-
-        from torchtitan_ext.parallel.fsdp import Placement
-
-        if not is_fast:
-            return Placement(CPUOffloadPolicy(pin_memory=self.pin_memory and job.device.type != "cpu"))
-        # The fast engine pins its own buffers.
-        policy = CPUOffloadPolicy(pin_memory=False) if self.weights and not is_resident else OffloadPolicy()
-        if self.state == "compact":
-            return Placement(policy, torch.bfloat16)
-        # torch's AdamW needs whole fp32 weights. Ours keep them in halves, so a gather has nothing to cast.
-        needs_torch = is_resident and not uses_twin("adam", job.device)
-        return Placement(policy, torch.float32 if needs_torch else job.compute_dtype)
-
-
-def _is_of_the_base(job: JobInfo) -> Callable[[str], bool]:
-    from torchtitan_ext.nn.lora import NF4Linear
-
-    return lambda name: name in plain_spec(job.model).parameters or name.endswith(NF4Linear.STORED_LEAVES)

@@ -7,7 +7,6 @@ import torch
 
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.models.decoder import Decoder
-from torchtitan_ext.models.rope import rope_angles
 from torchtitan_ext.nn.attention import CausalAttention, KVCache, for_varying_lengths
 
 
@@ -29,7 +28,7 @@ def generate_tokens(
     Without a cache, as for a block that has no `CausalAttention`, each token takes a pass over all before it.
     """
     tokens, generator = list(prompt), torch.Generator().manual_seed(seed % 2**64)
-    rope = rope_angles(model.args, len(prompt) + max_new_tokens).to(device)
+    rope = model.rope_angles(len(prompt) + max_new_tokens).to(device)
     with _caching(model, len(rope)) if use_cache else nullcontext(False) as is_cached:
         start = 0
         for _ in range(max_new_tokens):

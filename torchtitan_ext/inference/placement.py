@@ -43,7 +43,8 @@ class Room:
 
 def _numel_per_token(args: ModelArgs) -> int:
     """What a token adds to the cache, and to the prompt's pass through an MLP."""
-    return 2 * args.n_layers * args.n_kv_heads * args.head_dim + 3 * args.ffn_dim
+    costs = [unit.costs for unit in plain_spec(args).chain.units]
+    return sum(each.cached for each in costs) + 3 * max(each.mlp_width for each in costs)
 
 
 def most_context_tokens(args: ModelArgs, room: Room) -> int:
@@ -117,7 +118,7 @@ def _expand(chunks: list[Rows], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def _supply(root: nn.Module, name: str, value: Tensor | Callable[[], Tensor]) -> None:
-    """Give a module its parameter: for good, or fetched for the length of each call."""
+    """Give a module its parameter: to keep, or fetched for the length of each call."""
     path, _, leaf = name.rpartition(".")
     module = root.get_submodule(path)
     if isinstance(value, Tensor):

@@ -11,6 +11,9 @@ import torch.distributed as dist
 
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.world import World, process_group
+from torchtitan_ext.engine.assembly import Assembly
+from torchtitan_ext.engine.execution import ExecutionPlan
+from torchtitan_ext.engine.fast.engine import EngineSettings
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
 from torchtitan_ext.inference.trained import TrainedModel
@@ -36,6 +39,8 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
             stack.enter_context(process_group(device, timeout_seconds=60))
             mesh = World(device, Layout()).mesh
         job = JobInfo(model.config, model.args, Layout(), mesh, device, dtype, 1, lambda key, message: None)
+        plan = ExecutionPlan.of(model.config.strategy, model.args.n_layers, "float32", has_adam_twin=False)
+        policies.assembly = Assembly(EngineSettings(plan), device)  # a subclass of a built-in extension reads it
         for extension in extensions_of(model.config):
             extension.contribute(policies, job)
         for transform in (each for stage in BUILD_STAGES for each in policies.transforms[stage]):

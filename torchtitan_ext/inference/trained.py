@@ -25,6 +25,7 @@ from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import FAMILIES
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, TOKEN_ROWS, ModelSpec
+from torchtitan_ext.models.torchtitan import fused_groups
 from torchtitan_ext.models.weights import Overlay, WeightSource
 from torchtitan_ext.models.weights.new_rows import with_new_rows
 from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
@@ -172,7 +173,7 @@ def reopen(origin: dict[str, Any], args: ModelArgs, moved_to: str | None = None)
                 path = Path(moved_to or origin["path"]).expanduser()
                 if not path.is_dir():
                     raise UserError(f"The folder {path} does not exist.")
-                source = open_checkpoint(path, args.n_kv_heads)
+                source = open_checkpoint(path, fused_groups(args))
             case "random" if not moved_to:
                 source = with_new_rows(RandomWeights(args.base, origin["seed"]), args)
             case "random":

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
+from torchtitan_ext.models.chain import EMBEDDING, HEAD
 from torchtitan_ext.models.decoder import Decoder
-from torchtitan_ext.models.spec import EMBEDDING, HEAD, TOKEN_ROWS, ModelSpec
+from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.nf4 import level_pairs

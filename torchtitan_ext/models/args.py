@@ -98,8 +98,3 @@ class ModelArgs:
 
     def has_rope(self, layer: int) -> bool:
         return self.rope_pattern[layer % len(self.rope_pattern)]
-
-    def mean_keys_seen(self, seq_len: int) -> float:
-        """By one query, over a sequence and over the blocks."""
-        windows = [min(self.window(layer) or seq_len, seq_len) for layer in range(self.n_layers)]
-        return sum(window - window**2 / (2 * seq_len) for window in windows) / self.n_layers

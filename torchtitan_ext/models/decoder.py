@@ -1,7 +1,7 @@
 """What the models of all families have in common. It is for one device: sharding and the rest come from outside."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.block import make_norm
-from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.chain import HIDDEN, Chain, UnitSpec
+from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.rope import rope_angles
+from torchtitan_ext.models.units import Context, OutputUnit, Unit
 
 
 class Decoder(nn.Module):
@@ -26,17 +28,32 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """Logits for (batch, tokens). `positions`, on the host, restart from 0 at each packed example."""
-        rope = rope_angles(self.args, tokens.shape[1]).to(tokens.device)
+        rope = self.rope_angles(tokens.shape[1]).to(tokens.device)
         return self.logits(self.hidden_states(tokens, rope if positions is None else rope[positions], positions))
 
     def hidden_states(self, tokens: Tensor, rope: Tensor, positions: Tensor | None = None) -> Tensor:
-        x = embed(tokens, self.tok_embeddings, self.args)
-        for block in self.layers:
-            x = block(x, rope, positions)
-        return x
+        context = Context.for_inference(tokens, rope, positions)
+        bundle: dict[str, Tensor] = {}
+        for spec in self.chain.units[:-1]:
+            bundle |= self.unit(spec).propagate({name: bundle[name] for name in spec.reads}, context)
+        return bundle[HIDDEN]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.output(self.norm(hidden))
+        return self.output_unit().logits(hidden)
+
+    def rope_angles(self, seq_len: int) -> Tensor:
+        return rope_angles(self.args, seq_len)
+
+    @property
+    def chain(self) -> Chain:
+        return plain_spec(self.args).chain
+
+    def unit(self, spec: UnitSpec) -> Unit:
+        """A new unit around the modules that the model has now."""
+        return family_named(self.args.family).unit(self, spec)
+
+    def output_unit(self) -> OutputUnit:
+        return cast(OutputUnit, self.unit(self.chain.units[-1]))
 
     # The parts by what they do. The attributes above have torchtitan's names, which checkpoints keep.
 
@@ -55,12 +72,6 @@ class Decoder(nn.Module):
     @property
     def head(self) -> nn.Linear:
         return self.output
-
-
-def embed(tokens: Tensor, embedding: nn.Embedding, args: ModelArgs) -> Tensor:
-    x = embedding(tokens)
-    # The scale is rounded to x's dtype, as it was when such models were trained.
-    return x * x.new_full((), args.dim**0.5) if args.scales_embeddings else x
 
 
 def meta_module(args: ModelArgs) -> Decoder:

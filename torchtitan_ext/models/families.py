@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torchtitan_ext.config.options import Refusal
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import DEFAULT_FAMILY, SCALINGS, ModelArgs
+from torchtitan_ext.models.chain import Chain
 from torchtitan_ext.models.family import ModelFamily
 from torchtitan_ext.models.spec import ModelSpec
 
@@ -47,7 +48,10 @@ def family_named(name: str) -> ModelFamily:
 @functools.lru_cache(maxsize=16)
 def plain_spec(args: ModelArgs) -> ModelSpec:
     """The spec of the model before any extension has touched it."""
-    return family_named(args.family).spec(args)
+    family = family_named(args.family)
+    chain = Chain(family.units(args))
+    chain.check(args)
+    return replace(family.spec(args), chain=chain)
 
 
 def args_from_json(recorded: Mapping[str, Any]) -> ModelArgs:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs, RopeScaling, Scaling
-from torchtitan_ext.models.spec import BLOCKS, EMBEDDING_WEIGHT, FINAL_NORM, HEAD_WEIGHT, ModelSpec, ParameterSpec
+from torchtitan_ext.models.chain import BLOCKS, FINAL_NORM, Costs, UnitSpec, block_spec, embedding_spec, output_spec
+from torchtitan_ext.models.kernel_sizes import Sizes
+from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, HEAD_WEIGHT, ModelSpec, ParameterSpec
 
 if TYPE_CHECKING:
     from torch import nn
 
     from torchtitan_ext.models.decoder import Decoder
+    from torchtitan_ext.models.units import Unit
 
 
 class ModelFamily:
-    """An embedding, blocks, a final norm and a head. A family must give `flavors`, `block` and `block_parameters`."""
+    """A family must give `flavors`, `block` and `block_parameters`. Its chain is then an embedding, blocks and a head.
+
+    For any other chain, it also gives `units` and `unit`.
+    """
 
     flavors: Mapping[str, Mapping[str, ModelArgs]] = {}  # by model.name, and then by model.flavor
     args_type: type[ModelArgs] = ModelArgs  # a subclass may have more fields, if JSON can hold them
@@ -29,12 +36,50 @@ class ModelFamily:
     whole_sequence_modules: Mapping[str, int] = {}
 
     def block(self, args: ModelArgs, layer: int) -> nn.Module:
-        """Called as `block(x, rope, positions)`. If it has `CausalAttention`, nothing else may mix its tokens."""
+        """`BlockUnit` calls `block(x, rope, positions)`. If it has `CausalAttention`, nothing else may mix tokens."""
         raise NotImplementedError
 
     def block_parameters(self, args: ModelArgs, layer: int) -> Iterable[ParameterSpec]:
         """With their names within the block, here and in Hugging Face."""
         raise NotImplementedError
+
+    def block_sizes(self, args: ModelArgs, layer: int) -> ModelArgs:
+        """For blocks that differ. Their costs, the check of the kernels and tensor parallel follow from these."""
+        return args
+
+    def units(self, args: ModelArgs) -> list[UnitSpec]:
+        blocks = []
+        for layer in range(args.n_layers):
+            sizes = self.block_sizes(args, layer)
+            blocks.append(
+                block_spec(args, layer, Costs.of_transformer(sizes, layer, self.activations_per_token(sizes)))
+            )
+        return [embedding_spec(args), *blocks, output_spec(args)]
+
+    def unit(self, model: Decoder, spec: UnitSpec) -> Unit:
+        """The module for one of `units`. That of the last must be an `OutputUnit`."""
+        from torchtitan_ext.models.units import BlockUnit, EmbeddingUnit, OutputUnit
+
+        if spec.layer is not None:
+            return BlockUnit(model, spec.layer)
+        return OutputUnit(model) if spec.gives_logits else EmbeddingUnit(model)
+
+    def kernel_sizes(self, args: ModelArgs, tensor_ranks: int, logits_ranks: int) -> list[Sizes]:
+        """Each set of sizes at which the fused kernels are checked before a run."""
+        return list(dict.fromkeys(Sizes.of(each, tensor_ranks, logits_ranks) for each in self._block_kinds(args)))
+
+    def tensor_parallel_sizes(self, args: ModelArgs) -> dict[str, int]:
+        """What the degree must divide, by a name for messages."""
+        kinds = self._block_kinds(args)
+        return {
+            "the query heads": math.gcd(*(each.n_heads for each in kinds)),
+            "the key and value heads": math.gcd(*(each.n_kv_heads for each in kinds)),
+            "the MLP's width": math.gcd(*(each.ffn_dim for each in kinds)),
+            "the vocabulary": args.vocab_size,
+        }
+
+    def _block_kinds(self, args: ModelArgs) -> list[ModelArgs]:
+        return list(dict.fromkeys(self.block_sizes(args, layer) for layer in range(args.n_layers)))
 
     def module(self, args: ModelArgs) -> Decoder:
         from torchtitan_ext.models.decoder import Decoder

@@ -13,9 +13,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.chain import BLOCKS, EMBEDDING, HEAD, Chain
 
-# The modules that every family has, by torchtitan's names.
-EMBEDDING, BLOCKS, FINAL_NORM, HEAD = "tok_embeddings", "layers", "norm", "output"
 EMBEDDING_WEIGHT, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 
 ADAPTER_LEAVES = ("lora_a", "lora_b")
@@ -53,6 +52,8 @@ class ParameterSpec:
     storage: Storage = "float32"  # of a frozen one. How a trained one is stored is the engine's to say
     is_added: bool = False  # by an extension, which gives its starting values; the base model gives the others
 
+    used_per_token: int | None = None  # of a stack of matrices, as experts are: by how many each token is multiplied
+
     @property
     def block(self) -> int | None:
         return block_of(self.name)
@@ -64,6 +65,16 @@ class ParameterSpec:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it is several matrices, along its first dimension."""
+        return len(self.shape) > 2
+
+    @property
+    def active_numel(self) -> int:
+        """The values that one token is multiplied by."""
+        return self.numel if self.used_per_token is None else self.numel // self.shape[0] * self.used_per_token
 
     @property
     def stored_bytes(self) -> float:
@@ -105,6 +116,13 @@ class ModelSpec:
     before_rewrites: ModelSpec | None = None
 
     trained_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)  # token ids, by the embedding or the head
+
+    # The family's units. If they are not given, they are those of a plain transformer.
+    chain: Chain = field(default=Chain(()), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.chain.units:
+            object.__setattr__(self, "chain", Chain.of_transformer(self.args))
 
     def with_parameters(self, parameters: Iterable[ParameterSpec]) -> ModelSpec:
         """With these added, or in place of those of the same names."""
@@ -164,12 +182,11 @@ class ModelSpec:
         """Forward and backward, by torchtitan's convention: no recomputation, and attention not halved."""
         # Each is multiplied in forward, again for its input's gradient, and a third time if it has one of its own.
         multiplied = (each for each in self.parameters.values() if each.role != "embedding" or each is self.head)
-        args = self.args
-        attention = round(24 * args.n_layers * args.n_heads * args.head_dim * args.mean_keys_seen(seq_len))
-        return 2 * sum(each.numel * (2 + each.is_trained) for each in multiplied) + attention
+        attention = round(6 * sum(unit.costs.attention_flops(seq_len) for unit in self.chain.units))
+        return 2 * sum(each.active_numel * (2 + each.is_trained) for each in multiplied) + attention
 
     def as_json(self) -> dict[str, Any]:
-        """All but `args`. A parameter's fields are left out where they have their defaults."""
+        """Without `args` and `chain`. A parameter's fields are left out where they have their defaults."""
         columns = fields(ParameterSpec)[1:]
         return {
             "parameters": {
@@ -186,11 +203,12 @@ class ModelSpec:
         }
 
     @classmethod
-    def from_json(cls, args: ModelArgs, recorded: Mapping[str, Any]) -> ModelSpec:
+    def from_json(cls, args: ModelArgs, recorded: Mapping[str, Any], chain: Chain | None = None) -> ModelSpec:
         parameters = {
             name: ParameterSpec(name, **{**values, "shape": tuple(values["shape"])})
             for name, values in recorded["parameters"].items()
         }
         adapters = {layer: Adapter(**values) for layer, values in recorded["adapters"].items()}
-        before = recorded["before_rewrites"] and cls.from_json(args, recorded["before_rewrites"])
-        return cls(args, **{**recorded, "parameters": parameters, "adapters": adapters, "before_rewrites": before})
+        before = recorded["before_rewrites"] and cls.from_json(args, recorded["before_rewrites"], chain)
+        values = {**recorded, "parameters": parameters, "adapters": adapters, "before_rewrites": before}
+        return cls(args, **values, chain=chain or Chain(()))

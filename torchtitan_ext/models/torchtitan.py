@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.args import ModelArgs
 
 _PARTS = {"wqkv": ("wq", "wk", "wv"), "w13": ("w1", "w3")}
 _FUSED_KEY = re.compile(r"(?:optimizer\.state\.)?(?P<module>.*)\.(?P<kind>wqkv|w13)\.weight(?:\.exp_avg(?:_sq)?)?")
@@ -21,6 +22,11 @@ def current_key(key: str) -> str:
     """As in 0.2. Before it weights had a prefix, and 0.3 renamed four layers."""
     key = key.removeprefix("model.").replace(".attention.qkv_linear.", ".attention.")
     return re.sub(r"(^|\.)lm_head\.", r"\1output.", key)
+
+
+def fused_groups(args: ModelArgs) -> int:
+    """How many groups of rows `wqkv` has. The checkpoint does not say."""
+    return args.n_kv_heads
 
 
 class Unfused:

@@ -1,5 +1,7 @@
 """Applying FSDP2 to a stage, at every size: on one rank it still brings offload and mixed precision."""
 
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -11,7 +13,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as ShardedOnDim
 
-from torchtitan_ext.distributed.internals import FSDPGroup, FSDPParameter
+from torchtitan_ext.distributed.internals.group import FSDPGroup, GatherOrder
+from torchtitan_ext.distributed.internals.parameter import FSDPParameter
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.models.decoder import Decoder
@@ -47,11 +50,16 @@ class ShardedParameter:
 @dataclass(frozen=True)
 class ShardedUnit:
     module: FSDPModule
-    layer: int | None  # None for the embedding and the output
+    layer: int | None  # None for a unit that is no block
     placement: Placement
     group: FSDPGroup
     parameters: list[ShardedParameter]
     gathers_as_stored: bool = False  # with no cast
+
+    @property
+    def trained_numel(self) -> int:
+        """The number of its trained parameters, before sharding."""
+        return sum(math.prod(each.shard.full_shape) for each in self.parameters if each.shard.trainable)
 
     def sum_gradients_in_fp32(self) -> None:
         """For weights that one forward uses many times: autograd would add up their gradients in bf16."""
@@ -87,12 +95,13 @@ def shard_stage(
         as_stored = any(getattr(inner, "gathers_as_stored", False) for inner in modules.modules())
         return shard_unit(module, model, layer, placement, None if as_stored else compute_dtype, reshard, world)
 
-    # A tied matrix must be in one group, so both ends are left to the root, which stays gathered for the step.
-    alone = blocks if model.args.tie_embeddings else units
+    # A tied matrix must be in one group, so the units that share it are left to the root, which stays gathered.
+    holders = Counter(id(parameter) for unit in units for parameter in unit.parameters())
+    alone = [unit for unit in units if {holders[id(parameter)] for parameter in unit.parameters()} == {1}]
     sharded_units = [apply(unit, [unit], unit.layer, unit not in kept_gathered) for unit in alone]
-    for unit in sharded_units:
-        if unit.layer is None:  # a lookup needs no weights for its gradient, and the loss makes its own in forward
-            unit.module.set_unshard_in_backward(False)
+    for unit in alone:
+        if not unit.spec.needs_weights_in_backward:
+            unit.set_unshard_in_backward(False)
     root = apply(stage, [unit for unit in units if unit not in alone], None, reshard=False)
     if root.parameters:
         sharded_units.insert(0, root)
@@ -134,7 +143,8 @@ def shard_unit(
     if world.layout.pipeline > 1 and group.parameters:
         # FSDP2 orders gathers after compute once per forward, but a pipeline runs one backward after another.
         # A gather could then reuse the memory of float8 scales that the earlier one still reads.
-        group.before_gather(lambda: torch.get_device_module(world.device).current_stream().record_event())
+        device_module = torch.get_device_module(world.device)
+        group.before_gather(lambda: device_module.current_stream().record_event(), GatherOrder.AWAIT_COMPUTE)
     names = {id(parameter): name for name, parameter in model.named_parameters()}  # FSDP has replaced each one
     described = [_describe(parameter, names[id(parameter.sharded)], world) for parameter in group.parameters]
     casts = any(each.is_wrapped or compute_dtype not in (None, each.sharded.dtype) for each in group.parameters)

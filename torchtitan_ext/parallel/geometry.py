@@ -26,17 +26,15 @@ class Geometry:
     def of(cls, config: Config, model: ModelArgs, ranks: int) -> Geometry:
         training, parallelism = config.training, config.parallelism
         layout = Layout.for_ranks(parallelism, ranks)
-        if layout.tensor > 1 and not family_named(model.family).whole_sequence_modules:
+        family = family_named(model.family)
+        if layout.tensor > 1 and not family.whole_sequence_modules:
             raise UserError(
                 f"The family {model.family} has no plan for tensor parallel. Give it `whole_sequence_modules`, or use "
                 "--parallelism.tensor_parallel_degree 1."
             )
         layout.check_tensor_degree(
             {
-                "the query heads": model.n_heads,
-                "the key and value heads": model.n_kv_heads,
-                "the MLP's width": model.ffn_dim,
-                "the vocabulary": model.vocab_size,
+                **family.tensor_parallel_sizes(model),
                 "training.seq_len": training.seq_len,
                 "validation.seq_len": (config.validation.enable and config.validation.seq_len) or 0,
             }

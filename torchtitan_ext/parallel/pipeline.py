@@ -13,8 +13,22 @@ from torchtitan_ext.distributed.world import World
 SCHEDULES: dict[str, Any] = {"1F1B": Schedule1F1B, "GPipe": ScheduleGPipe, "Interleaved1F1B": ScheduleInterleaved1F1B}
 
 
-def make_schedule(name: str, stages: Mapping[int, nn.Module], hidden: Tensor, micro_batches: int, world: World) -> Any:
-    """Over this rank's `stages`, by index. The first takes a micro-batch's number, and the last returns its loss."""
+def make_schedule(
+    name: str,
+    stages: Mapping[int, nn.Module],
+    hidden: Tensor,
+    micro_batches: int,
+    world: World,
+    widths: Mapping[int, int] | None = None,
+) -> Any:
+    """A schedule of this rank's `stages`, by index. The first takes a micro-batch's number; the last returns its loss.
+
+    What a stage receives is like the meta tensor `hidden`, unless `widths` has another last dimension for its index.
+    """
+
+    def input_of(index: int) -> Tensor:
+        return hidden.new_empty(*hidden.shape[:-1], (widths or {}).get(index, hidden.shape[-1])).requires_grad_()
+
     group, count = world.mesh.get_group("pipeline"), len(stages) * world.layout.pipeline
     _connect_neighbours(group, world.device)
     number = torch.empty(1, dtype=torch.int64, device="meta")
@@ -26,8 +40,8 @@ def make_schedule(name: str, stages: Mapping[int, nn.Module], hidden: Tensor, mi
             count,
             world.device,
             # Given, so that no trial forward is run to find them: it would add to the loss's gradients.
-            input_args=hidden.detach().requires_grad_() if index else number,
-            output_args=loss if index == count - 1 else hidden.detach().requires_grad_(),
+            input_args=input_of(index) if index else number,
+            output_args=loss if index == count - 1 else input_of(index + 1),
             group=group,
         )
         for index, stage in stages.items()

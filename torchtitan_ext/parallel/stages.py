@@ -6,7 +6,8 @@ from itertools import accumulate, pairwise
 
 from torchtitan_ext.config.sections.parallelism import ParallelismOptions
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.spec import BLOCKS, EMBEDDING, FINAL_NORM, HEAD, block_of
+from torchtitan_ext.models.chain import BLOCKS, EMBEDDING, FINAL_NORM, HEAD
+from torchtitan_ext.models.spec import block_of
 
 
 def stage_layers(options: ParallelismOptions, n_layers: int) -> list[range]:

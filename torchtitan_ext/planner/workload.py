@@ -5,36 +5,31 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import with_values
 from torchtitan_ext.config.schema import options_of
-from torchtitan_ext.engine.fast.update_mode import gains_from_early_update, obstacle_to_early_update, refuse_obstacle
-from torchtitan_ext.extension import Extension, described_spec, extensions_of, is_outside, outside_contributors
+from torchtitan_ext.config.strategy import Keep
+from torchtitan_ext.engine.execution import Hardware, plan_execution
+from torchtitan_ext.engine.storage import DTYPE_BYTES, Held
+from torchtitan_ext.extension import (
+    Extension,
+    declared_needs,
+    described_spec,
+    extensions_of,
+    is_outside,
+)
+from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.chain import Costs
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.planner.inventory import Inventory, Part
 from torchtitan_ext.planner.machine import Machine
-
-
-@dataclass(frozen=True)
-class Held:
-    """Bytes that one rank holds, on average over a pipeline's ranks."""
-
-    device: float = 0
-    host: float = 0
-    disk: float = 0
-
-    def __add__(self, other: Held) -> Held:
-        return Held(self.device + other.device, self.host + other.host, self.disk + other.disk)
-
-    def __mul__(self, factor: float) -> Held:
-        return Held(self.device * factor, self.host * factor, self.disk * factor)
 
 
 class Workload:
@@ -51,28 +46,23 @@ class Workload:
         self.config, self.model, self.strategy = config, model, config.strategy
         self.geometry, self._machine = Geometry.of(config, model, ranks), machine
         self.inventory = inventory or Inventory(described_spec(config, model))
-        strategy, layout, micro_batches = self.strategy, self.geometry.layout, self.geometry.micro_batches
-        self.together = strategy.micro_batches_together(micro_batches, pipelined=layout.pipeline > 1)
-        self.groups = math.ceil(micro_batches / self.together)
-        self.backwards = self.groups * self.geometry.pipeline_parts
-        self.offloads_activations = strategy.offloads_activations or self.together > 1
-        self.resident_layers = min(strategy.resident_layers, model.n_layers) if strategy.offloads_fast else 0
-        self.compute_bytes = 4 if config.training.mixed_precision_param == "float32" else 2
+        layout, needs = self.geometry.layout, self.inventory.needs or declared_needs(config)
+        plan = self.execution = plan_execution(config, model.n_layers, self.geometry, self._hardware(), needs)
+        self.per_gather, self.backwards = plan.micro_batches_per_gather, plan.backward_passes
+        self.groups = math.ceil(self.geometry.micro_batches / self.per_gather)
+        self.offloads_activations, self.resident_layers = plan.is_layer_major, plan.resident_layers
+        self.keeps, self.blocks_keeping = plan.keeps, Counter(plan.keeps)
+        self.updates_early = plan.update == "during_backward"
+        self.compute_bytes = DTYPE_BYTES[config.training.mixed_precision_param]
         self.micro_batch_tokens = config.training.local_batch_size * config.training.seq_len
         self.share = 1 / (layout.shard * layout.tensor * layout.pipeline)  # of the parameters, on one rank
-        self.keeps = strategy.keeps(model.n_layers, self.together)
-        self.blocks_keeping = Counter(self.keeps)
-        self.updates_early = strategy.offloads_fast and self._would_update_early()
 
-    def _would_update_early(self) -> bool:
-        config, machine, micro_batches = self.config, self._machine, self.geometry.micro_batches
-        if self.strategy.update != "auto":
-            refuse_obstacle(config, micro_batches)
-            return self.strategy.update == "during_backward"
-        if machine is None or machine.gpu is None or obstacle_to_early_update(config, micro_batches):
-            return False
-        gains = gains_from_early_update(config, machine.threads_per_rank, machine.local_ranks)
-        return gains and not outside_contributors(config)
+    def _hardware(self) -> Hardware:
+        if (machine := self._machine) is None:
+            return Hardware()
+        twins = wanted_twins(self.config.kernels.backend, "cuda" if machine.gpu else "cpu")
+        has_adam_twin = "adam" in twins and not (machine.gpu and "adam" in machine.gpu.failed_twins)
+        return Hardware(machine.gpu is not None, has_adam_twin, machine.threads_per_rank, machine.local_ranks)
 
     def on(self, machine: Machine) -> Workload:
         if machine == self._machine:
@@ -85,8 +75,8 @@ class Workload:
             with_values(self.config, values), self.model, self.geometry.layout.ranks, inventory, self._machine
         )
 
-    def with_strategy(self, **wishes: Any) -> Workload:
-        return self.with_settings(self.config.settings_for(**wishes))
+    def with_strategy(self, **choices: Any) -> Workload:
+        return self.with_settings(self.config.settings_for(**choices))
 
     @cached_property
     def _keys_that_shape_the_model(self) -> set[str]:
@@ -108,24 +98,20 @@ class Workload:
 
     @property
     def offloaded_weight_bytes(self) -> int:
-        """Of one trained parameter, as FSDP holds it."""
-        if self.strategy.state_format == "compact":
-            return 2
-        return self.compute_bytes if self.strategy.offloads_fast else 4
+        """The size of one trained parameter, as FSDP holds it."""
+        return self.execution.offloaded.weight_bytes
+
+    @property
+    def updated_early(self) -> int:
+        """How many trained parameters the host updates during backward."""
+        blocks = [part.trained for part in self.inventory.blocks]
+        layers = self.execution.layers_updated_early([(None, self.inventory.ends.trained), *enumerate(blocks)])
+        return sum(blocks[layer] for layer in layers)
 
     def held_by(self, part: Part, is_resident: bool) -> Held:
-        strategy, is_exact = self.strategy, self.strategy.state_format == "exact"
-        is_resident = is_resident or not strategy.offloads
-        weight = 4 if is_resident and is_exact else self.offloaded_weight_bytes
-        gradient = weight if self.backwards == 1 else 4
-        state = 12 - weight if is_exact else 4
-        weights = part.trained * weight + part.frozen_bytes
-        if is_resident:
-            return Held(device=weights + part.trained * (gradient + state)) * self.share
-        held = Held(host=part.trained * (weight + gradient))
-        held += Held(host=part.frozen_bytes) if strategy.offloads_weights else Held(device=weights)
-        held += Held(disk=part.trained * state) if strategy.state_folder else Held(host=part.trained * state)
-        return held * self.share
+        """One rank's bytes, on average over a pipeline's ranks, if no frozen weight is on the disk."""
+        storage = self.execution.resident if is_resident else self.execution.storage(None)
+        return storage.held(part.trained, part.frozen_bytes) * self.share
 
     def resident_bytes(self, layers: int) -> float:
         """What the first so many blocks add to the GPU that has them, if they stay on it."""
@@ -140,7 +126,7 @@ class Workload:
     @property
     def streamed_bytes(self) -> float:
         """One rank's frozen weights on the disk."""
-        is_on_disk = self.strategy.offloads_fast and self.strategy.frozen_place == "disk"
+        is_on_disk = self.execution.offloaded.frozen_on_disk
         return (self.offloaded - self.inventory.ends).frozen_bytes * self.share if is_on_disk else 0
 
     @property
@@ -152,25 +138,37 @@ class Workload:
     @property
     def floor(self) -> Held:
         """A lower bound on the peak, which has gathered weights and temporaries besides."""
-        is_fp32 = self.strategy.state_format == "exact" or self.backwards > 1
+        is_fp32 = self.execution.resident.gradient_dtype == "float32"
         gradient_bytes = 4 * self.resident.trained * self.share * is_fp32  # these appear as the activations go
         return self.state + replace(self.activations, device=max(0, self.activations.device - gradient_bytes))
 
     @cached_property
     def activations(self) -> Held:
-        """No more than backward needs."""
-        model, layout, strategy = self.model, self.geometry.layout, self.strategy
-        outside_mlp, in_mlp = family_named(model.family).activations_per_token(model)
-        in_mlp -= 0 if self.inventory.trains_every_mlp else min(in_mlp, model.ffn_dim)  # a frozen layer keeps no input
-        whole_block = outside_mlp + (0 if strategy.tile_tokens else in_mlp)
-        tokens, blocks = self.micro_batch_tokens / self.geometry.pipeline_parts, model.n_layers // layout.pipeline
-        recomputed = (model.n_layers - self.blocks_keeping["everything"]) // layout.pipeline
+        """A lower bound on what backward needs, on average over a pipeline's stages."""
+        inventory, layout, strategy = self.inventory, self.geometry.layout, self.strategy
+
+        def in_mlp(costs: Costs) -> int:  # a frozen layer keeps no input
+            return costs.kept_in_mlp - (0 if inventory.trains_every_mlp else min(costs.kept_in_mlp, costs.mlp_width))
+
+        def mean(values: Sequence[float], *keeps: Keep) -> float:
+            own = [value for value, keep in zip(values, self.keeps, strict=True) if keep in keeps]
+            return fmean(own or values)
+
+        costs = [unit.costs for unit in inventory.spec.chain.blocks]
+        kept = [each.kept_outside_mlp + (0 if strategy.tile_tokens else in_mlp(each)) for each in costs]
+        whole_block, input_width = (
+            mean(kept, "everything"),
+            mean(inventory.hidden_widths, "input", "attention", "costly"),
+        )
+        attention_width = mean([each.attention_width for each in costs], "attention", "costly")
+        n_layers = self.model.n_layers
+        recomputed = (n_layers - self.blocks_keeping["everything"]) // layout.pipeline
         attention = (self.blocks_keeping["attention"] + self.blocks_keeping["costly"]) // layout.pipeline
-        whole, partial = blocks - recomputed, model.n_heads * model.head_dim * attention
+        whole, partial = n_layers // layout.pipeline - recomputed, attention_width * attention
         if self.offloads_activations:
-            on_host = model.dim * recomputed + partial * (not strategy.compiles)
-            values = Held(device=whole_block * max(1, whole * self.together), host=on_host * self.together)
+            on_host = input_width * recomputed + partial * (not strategy.compiles)
+            values = Held(device=whole_block * max(1, whole * self.per_gather), host=on_host * self.per_gather)
         else:
-            of_others = (model.dim + partial / max(1, recomputed)) * max(0, recomputed - 1)
+            of_others = (input_width + partial / max(1, recomputed)) * max(0, recomputed - 1)
             values = Held(device=whole_block * max(1, whole) + of_others)
-        return values * (tokens * self.compute_bytes / layout.tensor)
+        return values * (self.micro_batch_tokens / self.geometry.pipeline_parts * self.compute_bytes / layout.tensor)

@@ -4,28 +4,30 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from typing import cast
 
 import torch
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.distributed.shard import Shard
 from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.execution import ExecutionPlan
+from torchtitan_ext.engine.loss import CrossEntropy, LossUnit
 from torchtitan_ext.engine.protocol import Engine, KeepsBase
-from torchtitan_ext.engine.stock import StockEngine
-from torchtitan_ext.engine.units import BlockUnit, CrossEntropy, Direct, EmbeddingUnit, LossUnit, Stage, Unit
+from torchtitan_ext.engine.routes import Stage
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import JobInfo, Policies
 from torchtitan_ext.machine.progress import track
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.families import plain_spec
-from torchtitan_ext.models.rope import rope_angles
 from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.models.units import Unit
 from torchtitan_ext.models.weights import Overlay, WeightSource, read_ahead
 from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
 from torchtitan_ext.optim.groups import with_groups_spelled_out
 from torchtitan_ext.optim.state import chunk_numel
-from torchtitan_ext.parallel.fsdp import Placement, ShardedUnit, shard_stage
+from torchtitan_ext.parallel.fsdp import ShardedUnit, shard_stage
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.training.executor import Executor
 from torchtitan_ext.training.rewrite import Rewritten, rewrite
@@ -43,6 +45,10 @@ class Built:
     @property
     def spec(self) -> ModelSpec:
         return self.rewritten_spec or plain_spec(self.model.args)
+
+    @property
+    def execution(self) -> ExecutionPlan:
+        return self.policies.assembly.plan
 
     def load(self, source: WeightSource, frozen_only: bool = False) -> None:
         """Fill this rank's shards, a few rows at a time."""
@@ -90,15 +96,16 @@ def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator
     config, compute_dtype = job.config, job.compute_dtype
     own_stages = range(world.index("pipeline"), len(geometry.stages), world.layout.pipeline)
     stages = [_cut_stage(model, index, geometry, config, world, policies) for index in own_stages]
-    place, reshard = policies.placement.value or (lambda _: Placement()), config.parallelism.reshard_after_forward
+    place, reshard = policies.placement.value or policies.assembly.placement, config.parallelism.reshard_after_forward
     units = [unit for stage in stages for unit in shard_stage(stage, model, world, place, compute_dtype, reshard)]
     if policies.reuses_block_weights:
         for unit in units:
             unit.sum_gradients_in_fp32()
 
     optimizer = with_groups_spelled_out(config.optimizer, rewritten.spec)
-    with closing((policies.engine.value or StockEngine)(units, optimizer, world)) as engine:
-        executor = _make_executor(stages, job, geometry, world, policies)
+    with closing((policies.engine.value or policies.assembly.engine)(units, optimizer, world)) as engine:
+        executor = _make_executor(model, stages, job, geometry, world, policies)
+        executor.unit_figures = model.chain.figures
         executor.objective = policies.objective.value or executor.objective
         yield Built(model, units, engine, executor, policies, rewritten.spec)
 
@@ -106,10 +113,10 @@ def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator
 def _cut_stage(
     model: Decoder, index: int, geometry: Geometry, config: Config, world: World, policies: Policies
 ) -> Stage:
-    units: list[Unit] = [BlockUnit(model, layer) for layer in geometry.stages[index]]
-    if index == 0:
-        units.insert(0, EmbeddingUnit(model))
-    if index == len(geometry.stages) - 1:
+    is_last = index == len(geometry.stages) - 1
+    specs = model.chain.stage(geometry.stages[index], is_first=index == 0, is_last=is_last)
+    units = [model.unit(spec) for spec in specs if not spec.gives_logits]
+    if is_last:
         # A wrapper may read the logits, all of them and after the loss.
         is_plain = not policies.cross_entropy_wrappers
         cross_entropy: CrossEntropy = cross_entropy_in_place if is_plain else cross_entropy_and_gradient
@@ -120,22 +127,24 @@ def _cut_stage(
     return Stage(units, index)
 
 
-def _make_executor(stages: list[Stage], job: JobInfo, geometry: Geometry, world: World, policies: Policies) -> Executor:
+def _make_executor(
+    model: Decoder, stages: list[Stage], job: JobInfo, geometry: Geometry, world: World, policies: Policies
+) -> Executor:
     training, validation = job.config.training, job.config.validation
     longest = max(training.seq_len, (validation.enable and validation.seq_len) or 0)
-    rope = rope_angles(job.model, longest).to(world.device)
+    rope = model.rope_angles(longest).to(world.device)
     if world.layout.pipeline == 1:
-        route = policies.route.value or Direct
-        return Executor(stages, rope, training.local_batch_size, policies.micro_batches_together, route)
+        route = policies.route.value or policies.assembly.route
+        return Executor(stages, rope, training.local_batch_size, policies.micro_batches_per_gather, route)
 
     from torchtitan_ext.training.pipeline import PipelineExecutor
 
-    shape = (
-        training.local_batch_size // geometry.pipeline_parts,
-        training.seq_len // world.layout.tensor,
-        job.model.dim,
-    )
+    borders: dict[int, dict[str, int]] = {}
+    for stage in stages:
+        first, last = (cast(Unit, stage.units[end]).spec for end in (0, -1))
+        borders |= {stage.index: model.chain.bundle_before(first), stage.index + 1: model.chain.bundle_after(last)}
+    shape = training.local_batch_size // geometry.pipeline_parts, training.seq_len // world.layout.tensor, 0
     hidden = torch.empty(shape, dtype=job.compute_dtype, device="meta")
     schedule = job.config.parallelism.schedule_name
     assert schedule is not None
-    return PipelineExecutor(stages, rope, hidden, geometry.pipeline_parts, schedule, world)
+    return PipelineExecutor(stages, rope, hidden, geometry.pipeline_parts, schedule, world, borders)

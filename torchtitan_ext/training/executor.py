@@ -1,6 +1,6 @@
 """Running one step's sequences through the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,50 +8,66 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_ext.data.batch import Batch
-from torchtitan_ext.engine.units import Direct, LossUnit, MicroBatch, Route, Stage
+from torchtitan_ext.engine.loss import LossUnit, MicroBatch
+from torchtitan_ext.engine.routes import Direct, Stage
 from torchtitan_ext.extension import Objective
 from torchtitan_ext.machine.device import upload
+from torchtitan_ext.models.units import Route
 
 AtHead = Callable[[slice, LossUnit, Tensor, MicroBatch], Tensor]  # `MicroBatch.at_head`, for these rows of a batch
 
 
 class Executor:
-    """For a rank that has the whole model. Nothing is read back from the device."""
+    """For a rank that has the whole model. Nothing is read back from the device.
+
+    The route takes `group_size` micro-batches at a time.
+    """
 
     def __init__(
         self,
         stages: Sequence[Stage],
         rope: Tensor,
         micro_batch_size: int,
-        micro_batches_together: int = 1,
+        group_size: int = 1,
         route: Callable[[Sequence[MicroBatch]], Route] = Direct,
     ) -> None:
         self.stages = stages
         self.rope = rope
         self._device = rope.device
         self._micro_batch_size = micro_batch_size
-        self._together = micro_batches_together
+        self._group_size = group_size
         self._route = route
         self.objective = Objective()
+        self.unit_figures: Mapping[str, int] = {}  # how many of the whole model's units report each
+        self.unit_figure_means: list[Tensor] = []  # this rank's share of each, in the last `forward_backward`
         self.figure_sums: Tensor | None = None  # the objective's, scaled as the last call's loss is
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """This rank's share of the step's mean loss. The gradients are left with the engine."""
         loss, scale = torch.zeros((), device=self._device), 1 / max(1, self.objective.terms(batch)[1])
-        for group in self._split(batch, self._together, scale, self._judging(batch)):
+        micro_batches = len(batch.inputs) / self._micro_batch_size
+        means = {name: torch.zeros((), dtype=torch.float64, device=self._device) for name in self.unit_figures}
+        for group in self._split(batch, self._group_size, scale, self._objective_at_head(batch)):
             loss += self._train(group)
+            for (_, name), value in [each for micro in group for each in micro.figures.items()]:
+                means[name].add_(value, alpha=1 / (self.unit_figures[name] * micro_batches))
+        self.unit_figure_means = list(means.values())
         return loss
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """This rank's share of the loss summed over its terms, without dropout."""
-        return self._forward_only(batch, self._judging(batch))
+        return self._forward_only(batch, self._objective_at_head(batch))
+
+    def with_figures(self, loss: Tensor) -> list[Tensor]:
+        """The loss that the last call gave, and that call's sums of the objective's figures, in fp64."""
+        return [loss.double(), *([] if self.figure_sums is None else self.figure_sums.double())]
 
     def log_probs(self, batch: Batch) -> Tensor | None:
-        """Of the labels, on the host. None on the ranks of a pipeline that do not have the head."""
+        """The log-probability of each label, on the host. None on a pipeline's ranks that do not have the head."""
         return self._collect(batch, lambda _, unit, hidden, micro: unit.log_probs(hidden, micro.labels).cpu())
 
     def logits(self, tokens: Tensor, is_wanted: Tensor) -> Tensor | None:
-        """(wanted places, vocabulary) on the host, or None as for `log_probs`. Each row must have a wanted place."""
+        """The logits as (wanted places, vocabulary) on the host, or None as for `log_probs`. Each row must want one."""
 
         def of_rows(rows: slice, unit: LossUnit, hidden: Tensor, _: MicroBatch) -> Tensor:
             return unit.logits_at(hidden, upload(is_wanted[rows].flatten().nonzero().flatten(), self._device))
@@ -82,7 +98,7 @@ class Executor:
                     module.reshard()  # what waits gathered for a backward would be stale after the next update
         return loss
 
-    def _judging(self, batch: Batch) -> AtHead | None:
+    def _objective_at_head(self, batch: Batch) -> AtHead | None:
         """Two passes over the head: one for the tokens' log-probabilities, and one with the weights that those give."""
         if (compute_loss := self.objective.compute_loss) is None:
             return None
@@ -110,7 +126,7 @@ class Executor:
         return self.stages[0](None, Direct([batch]))
 
     def _split(
-        self, batch: Batch, together: int, loss_scale: float, at_head: AtHead | None
+        self, batch: Batch, group_size: int, loss_scale: float, at_head: AtHead | None
     ) -> Iterator[list[MicroBatch]]:
         sequences, tokens = batch.inputs.shape
         scale, rope = torch.full((), loss_scale, device=self._device), self.rope[:tokens]
@@ -125,5 +141,5 @@ class Executor:
             return MicroBatch(inputs, labels, upload(positions, self._device), positions, rope, scale, own_at_head)
 
         starts = range(0, sequences, self._micro_batch_size)
-        for first in range(0, len(starts), together):
-            yield [micro_batch(start) for start in starts[first : first + together]]
+        for first in range(0, len(starts), group_size):
+            yield [micro_batch(start) for start in starts[first : first + group_size]]

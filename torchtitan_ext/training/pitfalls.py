@@ -42,7 +42,7 @@ def warn_of_untrained_tokens(ids: Sequence[int], tokenizer: Tokenizer, weights: 
     args, advise = built.spec.args, built.policies.advice_on_untrained_tokens
     if not (ids := [token for token in ids if token not in args.new_token_ids]):
         return
-    table = Box.whole((args.vocab_size, args.dim))
+    table = Box.whole(built.spec.shapes[EMBEDDING_WEIGHT])
 
     def rows(numbers: Iterable[int]) -> torch.Tensor:
         return torch.cat([weights.read(EMBEDDING_WEIGHT, table.narrow(0, row, 1)) for row in numbers]).float()

@@ -1,8 +1,9 @@
 """The first half of the build: the model on the meta device as the extensions rewrite it, and its spec."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -12,25 +13,40 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.config.strategy import Needs
 from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.assembly import Assembly
+from torchtitan_ext.engine.execution import Hardware, plan_execution
+from torchtitan_ext.engine.fast.engine import EngineSettings
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import (
     BUILD_STAGES,
     JobInfo,
     Policies,
+    declared_needs,
     described_spec,
     extensions_of,
     import_path,
     is_fully_described,
     is_outside,
+    outside_contributors,
 )
+from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder, meta_module
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.read_back import disagreements, read_spec, structure
-from torchtitan_ext.models.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
+from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.nn.lora import NF4Linear
 from torchtitan_ext.parallel.geometry import Geometry
 
 logger = logging.getLogger(__name__)
+
+# What an outside extension that declares no needs is taken to need, by the policies that it uses.
+_IMPLIED_NEEDS = {
+    "hooks": Needs(plain_parameters=True, settled_steps=True, forward_graph=True),  # they may read or change anything
+    "late transforms": Needs(forward_graph=True),  # they come after recomputation is set up, and may hook its blocks
+}
 
 
 @dataclass(frozen=True)
@@ -54,12 +70,13 @@ def rewrite(
     job = JobInfo(config, args, world.layout, world.mesh, world.device, compute_dtype, geometry.micro_batches, _notice)
     host_threads = int(min(world.gather(threads=torch.get_num_threads())["threads"]))
     job = replace(job, host_threads=host_threads, earlier_decisions=earlier_decisions)
-    policies, outside_owners = _collect_policies(job)
+    policies, outside_owners = _collect_policies(job, geometry)
     with ExitStack() as cleanup:
         for callback in policies.at_exit:
             cleanup.callback(callback)
-        model = meta_module(args)
-        rewrites = _apply_transforms(model, policies, outside_owners)
+        policies.assembly = cleanup.enter_context(closing(_assemble(job, geometry, policies)))
+        model, rewrites = meta_module(args), policies.rewrites
+        _apply_transforms(model, policies, outside_owners)
         spec = _spec_of(model, job)
         for wrap in () if spec.saves_base else policies.weight_sources:
             if id(wrap) in outside_owners:  # it may change the base's weights, which are not saved
@@ -73,9 +90,11 @@ def _notice(key: str, message: str) -> None:
     logger.warning("%s: %s", key, message)
 
 
-def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
+def _collect_policies(job: JobInfo, geometry: Geometry) -> tuple[Policies, dict[int, str]]:
     """With the outside extension that each transform, weight source and wrapper of the loss came from, by its id."""
     policies = Policies()
+    policies.needs = declared_needs(job.config)
+    policies.assembly = _assemble(job, geometry, policies)  # for now: what they contribute may imply further needs
     outside_owners: dict[int, str] = {}
 
     def contributions() -> set[int]:
@@ -90,9 +109,12 @@ def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
         split = partial(apply_tensor_parallel, mesh=job.mesh["tensor"], gather_logits=gather_logits)
         policies.transforms["tensor_parallel"].append(split)
     for extension in extensions_of(job.config):
-        before = contributions()
+        before, uses_before = contributions(), _uses_that_imply_needs(policies)
         extension.contribute(policies, job)
         if is_outside(extension):
+            uses = _uses_that_imply_needs(policies)
+            for kind in uses if extension.needs(job.config) is None else ():
+                policies.needs |= _IMPLIED_NEEDS[kind] if uses[kind] != uses_before[kind] else Needs()
             outside_owners |= dict.fromkeys(contributions() - before, import_path(extension))
         if job.layout.pipeline > 1 and policies.route.value is not None:
             raise UserError(
@@ -110,9 +132,40 @@ def _collect_policies(job: JobInfo) -> tuple[Policies, dict[int, str]]:
     return policies, outside_owners
 
 
-def _apply_transforms(model: Decoder, policies: Policies, outside_owners: dict[int, str]) -> dict[str, str]:
-    """Returns the modules that outside extensions have changed, as `ModelSpec.rewrites`."""
-    rewrites: dict[str, str] = {}
+def _uses_that_imply_needs(policies: Policies) -> dict[str, object]:
+    """For each key of `_IMPLIED_NEEDS`, a value that changes when an extension uses such a policy."""
+    return {
+        "hooks": (*policies.after_step, *policies.forward_contexts),
+        "late transforms": (*policies.transforms["checkpoint"], *policies.transforms["compile"]),
+    }
+
+
+def _assemble(job: JobInfo, geometry: Geometry, policies: Policies) -> Assembly:
+    config, device = job.config, job.device
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    hardware = Hardware(device.type != "cpu", uses_twin("adam", device), job.host_threads, local_ranks)
+    # An engine from outside gets plain shards, and a placement from outside gets the stock engine.
+    has_own_storage = any(slot.owner and is_outside(slot.owner) for slot in (policies.engine, policies.placement))
+    policies.needs |= Needs(plain_parameters=has_own_storage)
+    plan = plan_execution(config, job.model.n_layers, geometry, hardware, policies.needs, job.earlier_decisions)
+    if plan.update_reason:
+        policies.decisions |= config.settings_for(update=plan.update)
+    base = plain_spec(job.model).parameters
+
+    def is_of_the_base(name: str) -> bool:
+        return name in base or name.endswith(NF4Linear.STORED_LEAVES)
+
+    settings = EngineSettings(
+        plan,
+        disk_setting=next(iter(config.settings_for(state_folder=None)), "the folder"),
+        is_streamed=is_of_the_base if plan.offloaded.frozen_on_disk else None,
+        base_settings={import_path(each): each.model_dump(mode="json") for each in outside_contributors(config)},
+    )
+    return Assembly(settings, device, config.strategy.compiles)
+
+
+def _apply_transforms(model: Decoder, policies: Policies, outside_owners: dict[int, str]) -> None:
+    """The modules that outside extensions change are noted in `policies.rewrites`."""
     for transform in (each for stage in BUILD_STAGES for each in policies.transforms[stage]):
         if (owner := outside_owners.get(id(transform))) is None:
             transform(model)
@@ -120,8 +173,7 @@ def _apply_transforms(model: Decoder, policies: Policies, outside_owners: dict[i
         before = structure(model)
         transform(model)
         after = structure(model)
-        rewrites |= {name: owner for name in before | after if before.get(name) != after.get(name)}
-    return rewrites
+        policies.rewrites |= {name: owner for name in before | after if before.get(name) != after.get(name)}
 
 
 def _spec_of(model: Decoder, job: JobInfo) -> ModelSpec:
@@ -135,7 +187,7 @@ def _spec_of(model: Decoder, job: JobInfo) -> ModelSpec:
     outside_units = [
         name
         for name, each in spec.parameters.items()
-        if each.block is None and name.partition(".")[0] not in (EMBEDDING, FINAL_NORM, HEAD)
+        if each.block is None and not any(unit.holds(name) for unit in spec.chain.units)
     ]
     if outside_units:
         raise UserError(

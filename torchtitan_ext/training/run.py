@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,12 +18,12 @@ from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.data.chats.format import template_for, with_template
 from torchtitan_ext.data.feed import Feed, HeldOut, open_feed, open_validation
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
-from torchtitan_ext.distributed.internals import NEWEST_TESTED_TORCH
+from torchtitan_ext.distributed.internals import notice_of_untested_torch
 from torchtitan_ext.distributed.layout import Layout
 from torchtitan_ext.distributed.world import World, process_group
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export.faithful import check_parameters
-from torchtitan_ext.extension import Objective, outside_datasets
+from torchtitan_ext.extension import Objective, Policies, Slot, is_outside, outside_datasets
 from torchtitan_ext.kernels.twins import using_twins
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.device import device_name, has_bf16_units, pci_bus_id, select_device
@@ -30,11 +31,11 @@ from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import ModelSpec
-from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.training.build import Built, allocate
-from torchtitan_ext.training.pitfalls import warn_of_pretraining_defaults, warn_of_untrained_tokens
+from torchtitan_ext.training.loading import load_run
+from torchtitan_ext.training.pitfalls import warn_of_pretraining_defaults
 from torchtitan_ext.training.rewrite import rewrite
 from torchtitan_ext.training.selfcheck.choice import choose_twins
 from torchtitan_ext.training.sources import Sources
@@ -93,6 +94,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         if config.checkpoint.enable and config.checkpoint.last_save_in_hf:
             _check_exportable(rewritten.spec)
 
+        _log_execution(rewritten.policies)
         weights = sources.starting_weights(rewritten.spec)
         description = RunDescription(
             architecture=args,
@@ -113,7 +115,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         if config.model.print_after_conversion:
             logger.info(built.model)
         checkpointer.check_space(built.engine)
-        start = _load(built, checkpointer, checkpointer.initial_weights() or weights, feed, held_out, tokenizer)
+        start = load_run(built, checkpointer, checkpointer.initial_weights() or weights, feed, held_out, tokenizer)
         del weights
         host.return_large_blocks_when_freed()  # not before: loading is quicker when it reuses them
 
@@ -122,49 +124,23 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         yield Run(config, world, args, geometry, feed, held_out, total_steps, checkpointer, built, start, tokenizer)
 
 
+def _log_execution(policies: Policies) -> None:
+    plan = policies.assembly.plan
+    slots: dict[str, Slot[Any]] = {"engine": policies.engine, "placement": policies.placement, "route": policies.route}
+    claimed = [
+        f"the {name} is {type(slot.owner).__name__}'s"
+        for name, slot in slots.items()
+        if slot.owner and is_outside(slot.owner)
+    ]
+    logger.info(f"Execution: {', '.join(claimed) or plan}")
+    if plan.update_reason:
+        logger.info(f"Update: {plan.update}, {plan.update_reason}")
+
+
 def _held_out_fingerprint(config: Config, held_out: HeldOut | None, objective: Objective | None) -> str | None:
     if held_out is None or not config.checkpoint.enable:
         return None
     return held_out.fingerprint() + (json.dumps(dict(objective.loss_settings), sort_keys=True) if objective else "")
-
-
-def _load(
-    built: Built,
-    checkpointer: Checkpointer,
-    weights: WeightSource | None,
-    feed: Feed,
-    held_out: Iterable[Batch] | None,
-    tokenizer: Tokenizer,
-) -> Progress:
-    """The starting weights and the checkpoint. On the way, the objective sees the model that training began from."""
-    objective, is_on_a_base = built.executor.objective, not built.spec.saves_base
-    # The weights come in three layers: the base, a warm start, and the checkpoint. The objective sees one of them.
-    asks_base = is_on_a_base and objective.prepares_on == "base"
-    # A run that takes over another's place in the data keeps its reference too, unless it asks for the base.
-    if (objective_state := checkpointer.objective_state(of_another_run=not asks_base)) is not None:
-        objective.load_state(objective_state)
-    all_data = (batch for batches in (feed.one_pass, lambda: held_out or ()) for batch in batches())
-    saw_checkpoint, log_probs = checkpointer.objective_saw_checkpoint, built.executor.log_probs
-    # A resumed run can make its starting model again, for data that is new, unless that model was a checkpoint's.
-    makes_start_again = is_on_a_base and not asks_base and objective_state is not None and not saw_checkpoint
-
-    if weights and (is_on_a_base or not checkpointer.resumes):
-        logger.info(f"Weights: {weights.description}")
-        built.load(weights, frozen_only=checkpointer.resumes and built.policies.objective.value is None)
-        warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, built)
-    if asks_base:
-        objective.prepare(all_data, log_probs)
-    if makes_start_again or not checkpointer.resumes:
-        built.load_warm_start()
-    if makes_start_again:
-        objective.prepare(all_data, log_probs)
-    start = checkpointer.load(built.engine)
-    if not (asks_base or makes_start_again):
-        objective.prepare(all_data, log_probs if objective_state is None else None)
-    checkpointer.keep_objective_state(objective.state, saw_checkpoint)
-    if start.data_state is not None:
-        feed.load_state_dict(start.data_state)
-    return start
 
 
 @contextmanager
@@ -189,12 +165,8 @@ def _join_ranks(config: Config) -> Iterator[World]:
 
 
 def _warn_of_the_machine(config: Config, device: torch.device) -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED_TORCH:
-        newest = ".".join(map(str, NEWEST_TESTED_TORCH))
-        logger.warning(
-            f"torch {torch.__version__} is newer than any that this release was tested on, and the engine uses parts "
-            f"of FSDP that are not public. If the run fails, install torch {newest}."
-        )
+    if notice := notice_of_untested_torch():
+        logger.warning(notice)
     if config.training.mixed_precision_param == "bfloat16" and not has_bf16_units(device):
         logger.warning(
             f"The {device_name(device)} is older than SM 8.0, and has no units for bf16. bf16 still saves memory, but "

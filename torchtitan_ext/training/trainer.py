@@ -1,28 +1,20 @@
-"""The training step and the loop around it."""
+"""The training step, and the loop around it."""
 
 import gc
 import logging
 import math
-import socket
-import time
-import zlib
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from torchtitan_ext.checkpoint.checkpointer import Progress
-from torchtitan_ext.checkpoint.folder import list_steps
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.engine.protocol import UpdatesEarly
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.machine import host
 from torchtitan_ext.machine.collector import paused_gc
-from torchtitan_ext.machine.device import capacity_bytes, device_name, take_memory_peaks
 from torchtitan_ext.metrics.profiling import Profiler
 from torchtitan_ext.metrics.report import StepReport
 from torchtitan_ext.metrics.reporter import Reporter
@@ -31,26 +23,16 @@ from torchtitan_ext.optim.schedule import lr_factor
 from torchtitan_ext.training.callbacks import Callback, Phase
 from torchtitan_ext.training.early_stopping import after_validation, is_out_of_patience
 from torchtitan_ext.training.live_model import LiveModel
+from torchtitan_ext.training.outcome import export_last_step, log_outcome
+from torchtitan_ext.training.reports import Meter, StepResult, open_reporter
 from torchtitan_ext.training.rescue import Rescue
 from torchtitan_ext.training.run import Run
 from torchtitan_ext.training.samples import check_sample_prompts, log_samples
+from torchtitan_ext.training.validation import held_out_figures
 
 logger = logging.getLogger(__name__)
 
 _STOP_POLL_SECONDS = 5  # while the next batch is late
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The same on every rank."""
-
-    loss: float
-    max_loss: float
-    grad_norm: float
-    lr: float
-    stop: bool
-    save: bool
-    figures: Mapping[str, float] = field(default_factory=dict)  # the objective's
 
 
 class Trainer:
@@ -62,20 +44,20 @@ class Trainer:
         self.model, self.best = LiveModel(run), run.start.best
         self.checkpoint: Path | None = None  # the last that this trainer saved
         self._stop_requested, self._callbacks = stop_requested, callbacks
-        self._since_report: Counter[str] = Counter()
+        self._meter = Meter(run)
         self._rescue = Rescue(None)
         self._has_untrained_batch = False
         self._saved_step: int | None = None
         self._requests = {"save": False, "stop": False}
 
     def request_save(self) -> None:
-        """Before the next step. It is enough that one rank asks."""
+        """Save before the next step. It is enough that one rank asks."""
         if not self.run.checkpointer.saves:
             raise UserError("A callback asks for a save, but saving is off. Set checkpoint.enable.")
         self._requests["save"] = True
 
     def request_stop(self) -> None:
-        """Before the next step, with a save if saving is on. It is enough that one rank asks."""
+        """Stop before the next step, with a save if saving is on. It is enough that one rank asks."""
         self._requests["stop"] = True
 
     def step(self) -> StepResult:
@@ -93,7 +75,8 @@ class Trainer:
         with self._rescue.around_joint_work(UserError), self._phase("forward and backward"), contexts:
             loss = built.executor.forward_backward(batch)
             squared_norm = self.engine.squared_gradient_norm().to(loss.device)
-            shares = torch.stack([squared_norm, *self._with_figures(loss)]).tolist()  # the one read from the device
+            figures = [*built.executor.with_figures(loss), *built.executor.unit_figure_means]
+            shares = torch.stack([squared_norm, *figures]).tolist()  # the one read from the device
             result = self._agree(step, batch, *shares)
             if not (is_finite := math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
                 self._refuse_update(step, result)
@@ -102,7 +85,7 @@ class Trainer:
             if is_finite:
                 self.engine.update(result.lr, clip_scale(result.grad_norm, self.config.training.max_norm))
         tokens = batch.inputs.numel() * self.world.layout.data_ranks
-        self._since_report["tokens"] += tokens
+        self._meter.tokens += tokens
         self.steps_done, self.tokens_seen, self._has_untrained_batch = step, self.tokens_seen + tokens, False
 
         with self._rescue.around_own_work(), self._phase("the update"):  # once, since ranks may have different hooks
@@ -114,15 +97,15 @@ class Trainer:
     def _lr(self, step: int) -> float:
         return self.config.optimizer.lr * lr_factor(self.config.schedule, step, self.run.total_steps)
 
-    def _with_figures(self, loss: Tensor) -> list[Tensor]:
-        figure_sums = self.run.built.executor.figure_sums
-        return [loss.double(), *([] if figure_sums is None else figure_sums.double())]
-
     def _agree(
         self, step: int, batch: Batch, norm_share: float, loss_share: float, *figure_shares: float
     ) -> StepResult:
         """One exchange settles all that the ranks must decide alike."""
-        objective = self.run.built.executor.objective
+        objective, unit_figures = self.run.built.executor.objective, self.run.built.executor.unit_figures
+        layout = self.world.layout
+        # The objective's are shares of the step's mean. The units' are means over one rank's batch.
+        copies = dict.fromkeys(objective.figures, layout.tensor)
+        copies |= dict.fromkeys(unit_figures, layout.tensor * layout.data_ranks)
         own_terms, terms = objective.terms(batch)
         ranks = self.world.gather(
             loss=loss_share,
@@ -130,11 +113,11 @@ class Trainer:
             squared_norm=norm_share,
             stop=self._stop_requested(),
             save=self.run.checkpointer.is_due(step),
-            **dict(zip(objective.figures, figure_shares, strict=True)),
+            **dict(zip(copies, figure_shares, strict=True)),
         )
         return StepResult(
-            loss=sum(ranks["loss"]) / self.world.layout.tensor,
-            figures={name: sum(ranks[name]) / self.world.layout.tensor for name in objective.figures},
+            loss=sum(ranks["loss"]) / layout.tensor,
+            figures={name: sum(ranks[name]) / count for name, count in copies.items()},
             max_loss=max(ranks["own_loss"]),
             grad_norm=math.sqrt(sum(ranks["squared_norm"])),
             lr=self._lr(step),
@@ -159,29 +142,14 @@ class Trainer:
         return self.evaluate()["val_loss"]
 
     def evaluate(self) -> dict[str, float]:
-        """That loss and the objective's figures, over all of the held-out data and over each part of a mix."""
+        """That loss and the objective's figures, by name, with those of each part of a mix."""
         assert self.run.held_out is not None
-        executor, terms = self.run.built.executor, Counter[str]()
-        names = ["val_loss", *(f"val_{name}" for name in executor.objective.figures)]
-        sums: dict[str, Tensor] = defaultdict(
-            lambda: torch.zeros(len(names), dtype=torch.float64, device=self.world.device)
-        )
         with self._phase("validation"):
             self.engine.wait()
-            for batch in self._together(self.run.held_out):
-                own = torch.stack(self._with_figures(executor.summed_loss(batch)))
-                for part in ("", f"/{batch.source}") if batch.source else ("",):
-                    sums[part] += own
-                    terms[part] += executor.objective.terms(batch)[1]
-            shares = {
-                name + part: total / self.world.layout.tensor / max(1, terms[part])
-                for part in terms or [""]
-                for name, total in zip(names, sums[part].tolist(), strict=True)
-            }
-            return {name: sum(by_rank) for name, by_rank in self.world.gather(**shares).items()}
+            return held_out_figures(self.run.built.executor, self._on_all_ranks(self.run.held_out), self.world)
 
-    def _together(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """A batch that one rank cannot read ends the run on all."""
+    def _on_all_ranks(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches. One that a rank cannot read ends the run on all."""
         remaining = iter(batches)
         while True:
             with self._rescue.around_own_work():
@@ -231,18 +199,7 @@ class Trainer:
             return
         check_sample_prompts(self.model, config.validation, config.training.seq_len)
         first_step, folder = self.steps_done + 1, Path(config.job.dump_folder).expanduser()
-        reporter = Reporter(
-            config.metrics,
-            folder,
-            rank=self.world.rank,
-            first_step=first_step,
-            total_steps=run.total_steps,
-            flops_per_token=run.built.spec.flops_per_token(config.training.seq_len),
-            device_name=device_name(self.world.device),
-            device_capacity_bytes=capacity_bytes(self.world.device),
-            ranks=self.world.layout.ranks,
-            config=config.flat(),
-        )
+        reporter = open_reporter(run, first_step)
         profiler = Profiler(config.profiling, folder, self.world.rank, first_step)
         self._rescue = Rescue(self._save_after_failure if run.checkpointer.saves else None)
         with reporter, profiler, _entering(callback.around_loop() for callback in self._callbacks), paused_gc():
@@ -260,7 +217,8 @@ class Trainer:
         config, step = self.config, self.steps_done
         is_looked_at = step in (1, self.run.total_steps) or step % config.validation.freq == 0
         held_out = self.evaluate() if is_looked_at and self.run.held_out is not None else {}
-        report = self._report(result, held_out) if held_out or reporter.is_due(step) else None
+        is_reported = held_out or reporter.is_due(step)
+        report = self._meter.report(step, self.tokens_seen, result, held_out) if is_reported else None
         if held_out:
             self.best = after_validation(self.best, step, held_out["val_loss"], config.validation)
         with self._rescue.around_own_work():
@@ -324,65 +282,13 @@ class Trainer:
         saved = self.save(last=True)
         self.run.checkpointer.wait()
         if saved and self.config.checkpoint.last_save_in_hf and self.world.rank == 0:
-            from torchtitan_ext.export import export_checkpoint
-
-            output = Path(self.config.job.dump_folder).expanduser() / "huggingface" / saved.name
-            if not output.exists():
-                export_checkpoint(saved, output)
-            elif self.steps_done > self.run.start.step:
-                logger.warning(f"Replacing {output}, which an earlier run to this step exported")
-                export_checkpoint(saved, output, overwrite=True)
-            logger.info(f"The Hugging Face export is in {output}")
-        if self.best and self.steps_done < self.run.total_steps:
-            logger.info(f"Stopping early: {self.best.validations_since} validation(s) have shown no progress.")
-        kept_steps = list_steps(self.run.checkpointer.folder) if self.config.checkpoint.keep_best else {}
-        if self.best and self.best.step in kept_steps:
-            logger.info(f"The best step is {self.best.step}, with {self.best.loss:.4f}. `export --best` takes it.")
-        unsaved = "" if self.config.checkpoint.enable else " The weights were not saved; --checkpoint.enable does that."
-        logger.info(f"Training is complete at step {self.steps_done}.{unsaved}")
+            export_last_step(self.run, saved, self.steps_done)
+        log_outcome(self.run, self.steps_done, self.best)
 
     @contextmanager
     def _phase(self, name: Phase) -> Iterator[None]:
-        """Time a part of the loop. Whenever it waits for the update on the host, that time is the update's."""
-        started, waited = time.perf_counter(), self.engine.waited_seconds
-        with _entering(callback.around_phase(name) for callback in self._callbacks):
+        with self._meter.timing(name), _entering(callback.around_phase(name) for callback in self._callbacks):
             yield
-        waited = self.engine.waited_seconds - waited
-        self._since_report.update({name: time.perf_counter() - started - waited, "waiting": waited})  # type: ignore[arg-type]
-
-    def _report(self, result: StepResult, held_out: Mapping[str, float]) -> StepReport:
-        spent, self._since_report = self._since_report, Counter()
-        peaks, machine = take_memory_peaks(self.world.device), zlib.crc32(socket.gethostname().encode())
-        ranks = self.world.gather(
-            machine=machine,
-            host=host.peak_resident_bytes(),
-            device=peaks.allocated_bytes,
-            reserved=peaks.reserved_bytes,
-        )
-        optimizer_seconds = spent["the update"] + spent["waiting"]
-        return StepReport(
-            step=self.steps_done,
-            loss=result.loss,
-            max_loss=result.max_loss,
-            grad_norm=result.grad_norm,
-            lr=result.lr,
-            val_loss=held_out.get("val_loss"),
-            figures={name: value for name, value in {**result.figures, **held_out}.items() if name != "val_loss"},
-            tokens_seen=self.tokens_seen,
-            tokens=spent["tokens"],
-            seconds=spent["data"] + spent["forward and backward"] + optimizer_seconds,
-            data_seconds=spent["data"],
-            forward_backward_seconds=spent["forward and backward"],
-            optimizer_seconds=optimizer_seconds,
-            host_wait_seconds=spent["waiting"],
-            device_peak_bytes=int(max(ranks["device"])),
-            device_reserved_bytes=int(max(ranks["reserved"])),
-            alloc_retries=peaks.alloc_retries,
-            ooms=peaks.ooms,
-            host_peak_bytes=int(
-                sum(size for at, size in zip(ranks["machine"], ranks["host"], strict=True) if at == machine)
-            ),
-        )
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from tests.support.training import (
 )
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.distributed.shard import Box
-from torchtitan_ext.engine.units import Direct
+from torchtitan_ext.engine.routes import Direct
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension
 from torchtitan_ext.launch import training

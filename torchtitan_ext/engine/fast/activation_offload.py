@@ -48,17 +48,22 @@ class ActivationOffload:
             (offloaded.on_device,), offloaded.last_copy = self._uploads.upload([offloaded.on_host], offloaded.last_copy)
             offloaded.is_arriving = True
 
-    def take(self, offloaded: Offloaded, for_good: bool) -> Tensor:
-        """The tensor on the device. Unless it is taken `for_good`, it can be taken again."""
+    def take(self, offloaded: Offloaded, is_last_use: bool) -> Tensor:
+        """The tensor on the device. Unless this `is_last_use`, it can be taken again."""
         self.prefetch(offloaded)
         if offloaded.is_arriving and offloaded.last_copy is not None:
             self._uploads.await_event(offloaded.last_copy)
         tensor, offloaded.on_device, offloaded.is_arriving = offloaded.on_device, None, False
-        if for_good and offloaded.on_host is not None:
-            self._vacant[offloaded.on_host.shape, offloaded.dtype].append((offloaded.on_host, offloaded.last_copy))
-            offloaded.on_host = None
+        if is_last_use:
+            self.release(offloaded)
         assert tensor is not None
         return tensor
+
+    def release(self, offloaded: Offloaded) -> None:
+        """Its buffer on the host may be used again, once the last copy is done."""
+        if offloaded.on_host is not None:
+            self._vacant[offloaded.on_host.shape, offloaded.dtype].append((offloaded.on_host, offloaded.last_copy))
+            offloaded.on_host = None
 
     def drain(self) -> None:
         self._downloads.drain()

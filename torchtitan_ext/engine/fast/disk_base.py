@@ -1,6 +1,6 @@
 """A frozen base on a disk, streamed through a few pinned buffers.
 
-Block n's frozen shards are views of buffer n modulo their number, for good, so FSDP reads them where it always does.
+Block n's frozen shards are views of buffer n modulo their number, always, so FSDP reads them where it always does.
 Before it gathers a block, that buffer must hold it. Meanwhile the next blocks in the same direction are read into the
 others, each as soon as the device has taken the block that was there. Where forward turns into backward, the last
 blocks are still in their buffers.
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_ext.distributed.internals.group import GatherOrder
 from torchtitan_ext.engine.fast.depths import DISK_BUFFERS
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.prepared_file import PreparedFile
@@ -75,9 +76,8 @@ class DiskBase:
                 self.shards[name], self._block_of[name] = memory.view(dtype), block
 
     def hook_gathers(self) -> None:
-        """After every other hook on them, so that these are the outermost."""
         for block, unit in enumerate(self._units):
-            unit.group.before_gather(partial(self._before_gather, block))
+            unit.group.before_gather(partial(self._before_gather, block), GatherOrder.READ_FROM_DISK)
             unit.group.after_gather(partial(self._after_gather, block))
 
     @contextmanager

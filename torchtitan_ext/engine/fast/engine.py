@@ -25,8 +25,10 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.config.sections.training import OptimizerOptions
+from torchtitan_ext.distributed.internals.group import GatherOrder
 from torchtitan_ext.distributed.shard import Box, Shard
 from torchtitan_ext.distributed.world import World
+from torchtitan_ext.engine.execution import ExecutionPlan
 from torchtitan_ext.engine.fast.disk_base import DiskBase
 from torchtitan_ext.engine.fast.gradients import GradientReducer
 from torchtitan_ext.engine.fast.host_memory import HostMemory
@@ -34,6 +36,7 @@ from torchtitan_ext.engine.fast.host_update import HostUpdate
 from torchtitan_ext.engine.fast.side_stream import SideStream
 from torchtitan_ext.engine.fast.state_store import InMemory, OnDisk, StateStore
 from torchtitan_ext.engine.fast.unit_state import UnitState
+from torchtitan_ext.engine.storage import StateFormat, UnitStorage
 from torchtitan_ext.machine.bus import copy_in_slices
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.state_file import StateFile
@@ -48,19 +51,19 @@ DISK_THREADS = 8
 
 
 @dataclass(frozen=True)
-class FastSettings:
-    resident: frozenset[int | None]  # the layers whose state stays on the device; None is embedding and output
-    compact: bool
-    one_backward_per_step: bool  # as a rule; otherwise the host keeps gradients in fp32
-    disk_path: Path | None
-    overlap_update: bool
-    disk_setting: str = "the folder"  # what messages call `disk_path`
-    updates_during_backward: bool = False
-    is_streamed: Callable[[str], bool] | None = None  # which frozen parameters of an offloaded block are on the disk
+class EngineSettings:
+    """The plan of execution, and what only the engine's caller can know."""
+
+    plan: ExecutionPlan
+    disk_setting: str = "the folder"  # what messages call the plan's `state_folder`
+    is_streamed: Callable[[str], bool] | None = None  # which frozen parameters are the base's, and may be on the disk
     base_settings: Mapping[str, Any] = field(default_factory=dict)  # that bear on their values, beside their source
     threads: int | None = None  # for the update, if not torch's number
     ranks_may_differ: bool = False  # in which parameters get a gradient, as under a mixture of experts
     make_reducer: Callable[[list[UnitState], World, HostUpdate, bool], GradientReducer] = GradientReducer
+
+    def storage(self, unit: ShardedUnit) -> UnitStorage:
+        return self.plan.storage(unit.layer)
 
 
 class FastEngine:
@@ -69,7 +72,7 @@ class FastEngine:
         units: Sequence[ShardedUnit],
         options: OptimizerOptions,
         world: World,
-        settings: FastSettings,
+        settings: EngineSettings,
         host_memory: HostMemory,
         fill: Callable[[UnitState], None] | None = None,
     ) -> None:
@@ -77,8 +80,10 @@ class FastEngine:
         self.shards: Sequence[Shard] = [parameter.shard for unit in units for parameter in unit.parameters]
         self.updates_done = 0
         self._options, self._settings, self._device = options, settings, world.device
-        self._file = None if settings.disk_path is None else self._open_state_file(settings.disk_path, units)
-        self._base = self._open_disk_base(units, host_memory)
+        self.plan = plan = settings.plan
+        folder = None if plan.state_folder is None else Path(plan.state_folder).expanduser()
+        self._file = None if folder is None else self._open_state_file(folder, units)
+        self._base = None if folder is None else self._open_disk_base(folder, units, host_memory)
         self.streamed: Mapping[str, Tensor] = self._base.shards if self._base else {}
         self.states: list[UnitState] = []
         for unit in units:
@@ -86,17 +91,24 @@ class FastEngine:
             if fill is not None:
                 fill(self.states[-1])
         self._state_of = {p.shard.name: state for state in self.states for p in state.unit.parameters}
-        is_early = settings.updates_during_backward
+        is_early = plan.update == "during_backward"
         threads = max(1, (settings.threads or torch.get_num_threads()) - is_early)  # one launches kernels
         on_host = [state for state in self.states if not state.resident]
-        self.host = HostUpdate(on_host, DISK_THREADS if self._file else threads, is_early, world.device, host_memory)
+        self.host = HostUpdate(
+            on_host,
+            DISK_THREADS if self._file else threads,
+            is_early,
+            world.device,
+            host_memory,
+            plan.layers_updated_early,
+        )
         self._gradients = settings.make_reducer(self.states, world, self.host, settings.ranks_may_differ)
 
         self._uploads = SideStream(world.device)
         for state in self.states:
             if world.layout.shard == 1 and world.device.type != "cpu":
                 self._gather_without_peers(state.unit, is_split=world.layout.tensor > 1)
-            state.unit.group.before_gather(partial(self._bring_up_to_date, state))
+            state.unit.group.before_gather(partial(self._bring_up_to_date, state), GatherOrder.AWAIT_UPDATE)
         if self._base is not None:
             self._base.hook_gathers()
 
@@ -112,46 +124,41 @@ class FastEngine:
         elif unit.gathers_as_stored and not is_split:
             unit.group.compute_on_shards()
 
-    def _format(self, unit: ShardedUnit) -> Format:
-        if self._settings.compact:
+    def _format(self, name: StateFormat) -> Format:
+        if name == "compact":
             return Compact(self._options)
-        return Float32() if unit.placement.dtype == torch.float32 else Split()
+        return Float32() if name == "float32" else Split()
 
     def _open_state_file(self, folder: Path, units: Sequence[ShardedUnit]) -> StateFile:
         rank_bytes = sum(
-            parameter.padded_numel * dtype.itemsize
+            self._settings.storage(unit).held(parameter.padded_numel).disk
             for unit in units
-            if unit.layer not in self._settings.resident
             for parameter in unit.parameters
             if parameter.shard.trainable
-            for dtype in self._format(unit).state_dtypes
         )
         file = resources().state_file(folder, self._settings.disk_setting)
-        file.check_space(rank_bytes)
+        file.check_space(int(rank_bytes))
         return file
 
-    def _open_disk_base(self, units: Sequence[ShardedUnit], host_memory: HostMemory) -> DiskBase | None:
+    def _open_disk_base(self, folder: Path, units: Sequence[ShardedUnit], host_memory: HostMemory) -> DiskBase | None:
         settings = self._settings
-        if settings.is_streamed is None or settings.disk_path is None:
+        if settings.is_streamed is None:
             return None
-        blocks = [unit for unit in units if unit.layer is not None and unit.placement.on_host]
-        return DiskBase(
-            blocks, settings.is_streamed, settings.disk_path, settings.disk_setting, self._device, host_memory
-        )
+        blocks = [unit for unit in units if settings.storage(unit).frozen_on_disk]
+        return DiskBase(blocks, settings.is_streamed, folder, settings.disk_setting, self._device, host_memory)
 
     def _allocate(self, unit: ShardedUnit, host_memory: HostMemory) -> UnitState:
-        resident = unit.layer in self._settings.resident
+        storage = self._settings.storage(unit)
 
         def make_store(dtypes: Sequence[torch.dtype], numel: int) -> StateStore:
-            if self._file is None or resident:
-                return InMemory(dtypes, numel, self._device if resident else torch.device("cpu"))
-            return OnDisk(dtypes, numel, self._file)
+            if self._file is not None and storage.state_on_disk:
+                return OnDisk(dtypes, numel, self._file)
+            return InMemory(dtypes, numel, self._device if storage.is_resident else torch.device("cpu"))
 
-        # Rounding saves the bus, the host's memory, or compact state's bytes. Resident exact state gains nothing.
-        is_rounded = self._settings.one_backward_per_step and (self._settings.compact or not resident)
-        gradient_dtype = unit.placement.dtype if is_rounded else torch.float32
-        format = self._format(unit)
-        return UnitState(unit, resident, format, make_store, gradient_dtype, self._device, host_memory, self.streamed)
+        format, gradient_dtype = self._format(storage.state_format), getattr(torch, storage.gradient_dtype)
+        return UnitState(
+            unit, storage.is_resident, format, make_store, gradient_dtype, self._device, host_memory, self.streamed
+        )
 
     @contextmanager
     def loading(self, source: WeightSource) -> Iterator[Collection[str]]:
@@ -207,7 +214,7 @@ class FastEngine:
             elif state.resident:
                 state.update_resident(step)
             state.release_gradient()
-        if not self._settings.overlap_update:
+        if not self.plan.overlaps_update:
             self.host.await_all()
 
     def discard_gradients(self) -> None:

@@ -28,7 +28,7 @@ from torch import Tensor
 
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.unit_state import UnitState, chunks
-from torchtitan_ext.engine.fast.update_mode import SHARE_AFTER_BACKWARD
+from torchtitan_ext.engine.fast.update_mode import early_units
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.threads import sleep_until
 from torchtitan_ext.optim.adam import AdamStep, EarlyPass
@@ -51,12 +51,21 @@ class _Ahead:
 
 class HostUpdate:
     def __init__(
-        self, states: Sequence[UnitState], threads: int, is_early: bool, device: torch.device, host_memory: HostMemory
+        self,
+        states: Sequence[UnitState],
+        threads: int,
+        is_early: bool,
+        device: torch.device,
+        host_memory: HostMemory,
+        choose_early: Callable[[Sequence[tuple[int | None, int]]], list[int]] = early_units,
     ) -> None:
         """`states` are in forward order, which is the order of urgency."""
         self.waited_seconds = 0.0
         self._urgency = {state: index for index, state in enumerate(states)}
-        self._early = _early_units(states) if is_early else []
+        layers = choose_early([(state.unit.layer, state.unit.trained_numel) for state in states]) if is_early else []
+        # Shards of equally large blocks may still differ in their padding, and a spare buffer must fit exactly.
+        numel = max((state.numel for state in states if state.unit.layer is not None), default=0)
+        self.early = [state for state in states if state.unit.layer in layers and state.numel == numel]
         self.spares: list[Tensor] = []
         if is_early and (blocks := [state.gradient for state in states if state.unit.layer is not None]):
             largest = max(blocks, key=len)
@@ -71,7 +80,7 @@ class HostUpdate:
 
     def begin_step(self, step: AdamStep, may_guess: bool) -> None:
         self.abandon_step()
-        if may_guess and self._early and self._last_scale is not None:
+        if may_guess and self.early and self._last_scale is not None:
             self._guess = replace(step, gradient_scale=self._last_scale)
 
     def make_room(self, state: UnitState) -> None:
@@ -86,7 +95,7 @@ class HostUpdate:
 
     def on_its_way(self, state: UnitState, landed: torch.Event) -> None:
         """After that copy has been issued."""
-        if self._guess is None or state not in self._early:
+        if self._guess is None or state not in self.early:
             return
         self.await_unit(state)
         last, self._ahead[state] = self._ahead.get(state), _Ahead(self._guess, state.gradient)
@@ -168,18 +177,6 @@ class HostUpdate:
 
 def _update_plainly(state: UnitState, step: AdamStep, chunk: slice) -> None:
     state.update(chunk, step)
-
-
-def _early_units(states: Sequence[UnitState]) -> list[UnitState]:
-    """Blocks of one size, so that any buffer serves any of them."""
-    numel = max((state.numel for state in states if state.unit.layer is not None), default=0)
-    blocks = [state for state in states if state.unit.layer is not None and state.numel == numel > 0]
-    if not blocks:
-        return []
-    whole = sum(state.numel for state in states)
-    late_count = max(0, round((SHARE_AFTER_BACKWARD * whole - (whole - numel * len(blocks))) / numel))
-    late = {index * len(blocks) // late_count for index in range(late_count)}  # the first, which lands last, is one
-    return [state for index, state in enumerate(blocks) if index not in late]
 
 
 def _is_far_off(guessed: AdamStep, true: AdamStep) -> bool:

@@ -39,7 +39,7 @@ class KeptOutputs:
     def release(self) -> None:
         """A recomputation stops short of the block's end, and so may leave some."""
         for kept in self._on_host():
-            self._offload.take(kept.values, for_good=True)
+            self._offload.take(kept.values, is_last_use=True)
         self._results.clear()
 
     def _on_host(self) -> list[_OnHost]:
@@ -67,7 +67,7 @@ class KeptOutputs:
     def _restored(self, value: Any) -> Any:
         if not isinstance(value, _OnHost):
             return value
-        return self._offload.take(value.values, for_good=True).as_strided(value.shape, value.strides)
+        return self._offload.take(value.values, is_last_use=True).as_strided(value.shape, value.strides)
 
 
 class _Intercepting(TorchDispatchMode):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.chain import HEAD
 from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
 from torchtitan_ext.models.hf.names import (
@@ -25,7 +26,7 @@ from torchtitan_ext.models.hf.names import (
 )
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
 from torchtitan_ext.models.source import fetch_tokenizer_settings
-from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, Adapter, ModelSpec, ParameterSpec
+from torchtitan_ext.models.spec import TOKEN_ROWS, Adapter, ModelSpec, ParameterSpec
 from torchtitan_ext.models.weights.pretrained import read_box
 
 _VARIANTS = (

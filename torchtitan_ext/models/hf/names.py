@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from torchtitan_ext.models.chain import HEAD
 from torchtitan_ext.models.families import plain_spec
-from torchtitan_ext.models.spec import HEAD, TOKEN_ROWS, ModelSpec, ParameterSpec
+from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec, ParameterSpec
 
 HF_HEAD = "lm_head"
 PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

@@ -87,7 +87,7 @@ def recomputing_overrides(config: Config, ranks: int) -> list[str]:
     """
     work, strategy = Workload(config, model_to_plan(config), ranks), config.strategy
     is_meant = strategy.keeps_attention or strategy.kept_layers or config.planning.check == "warn"
-    if work.together == 1 or set(work.keeps) == {"input"} or is_meant:
+    if work.per_gather == 1 or set(work.keeps) == {"input"} or is_meant:
         return []
     if any(map(is_outside, config.extensions)):  # a trace would run their hooks once more
         fits = _problem(work, ranks) is None
@@ -98,7 +98,7 @@ def recomputing_overrides(config: Config, ranks: int) -> list[str]:
         return []
     in_full = config.flags_for(recompute="full")
     logger.warning(
-        f"There is no room to keep activations for {work.together} micro-batches, so the run takes {in_full}. "
+        f"There is no room to keep activations for {work.per_gather} micro-batches, so the run takes {in_full}. "
         "--plan.check warn starts it as it is."
     )
     return in_full.split()

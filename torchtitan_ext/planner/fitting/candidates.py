@@ -14,10 +14,10 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.planner.workload import Workload
 
 Values = dict[str, Any]  # by key
-Wishes = dict[str, Any]  # by field of the strategy
+Choices = dict[str, Any]  # by field of the strategy
 
 _MAX_CHUNKS = 64  # of one micro-batch; beyond it, activations dwarf a chunk
-_SOME_MICRO_BATCHES = 8  # together, for a host that cannot hold the activations of them all
+_SOME_MICRO_BATCHES = 8  # to a gather, for a host that cannot hold the activations of them all
 
 
 class Level(IntEnum):
@@ -77,22 +77,22 @@ def candidates(own: Workload) -> Iterator[Candidate]:
                 yield Candidate(own.with_settings(values), level, len(values))
 
 
-def _placement(level: Level) -> Wishes:
+def _placement(level: Level) -> Choices:
     """What spare memory is spent on starts at nothing."""
-    wishes: Wishes = {"resident_layers": 0, "kept_layers": 0, "keeps_attention": False}
-    wishes |= {"offloads": level != Level.NOTHING, "offloads_weights": level != Level.STATE}
-    wishes |= {"frozen_place": "disk" if level == Level.FROZEN else "host"}
-    return wishes if level == Level.NOTHING else {**wishes, "engine": "fast"}
+    choices: Choices = {"resident_layers": 0, "kept_layers": 0, "keeps_attention": False}
+    choices |= {"offloads": level != Level.NOTHING, "offloads_weights": level != Level.STATE}
+    choices |= {"frozen_place": "disk" if level == Level.FROZEN else "host"}
+    return choices if level == Level.NOTHING else {**choices, "engine": "fast"}
 
 
-def _routes(own: Workload, level: Level, micro_batches: int) -> Iterator[Wishes]:
+def _routes(own: Workload, level: Level, micro_batches: int) -> Iterator[Choices]:
     """What becomes of activations: kept, recomputed, or offloaded."""
     can_share_gathers = level != Level.NOTHING and micro_batches > 1 and own.geometry.layout.pipeline == 1
-    one_by_one: Wishes = {"offloads_activations": False} | ({"max_micro_batches": 1} if can_share_gathers else {})
+    one_by_one: Choices = {"offloads_activations": False} | ({"max_micro_batches": 1} if can_share_gathers else {})
     yield one_by_one | {"recompute": "none"}
     for choice in ("op", "2"):
         yield one_by_one | {"recompute": "selective", "recompute_choice": choice}
-    full: Wishes = {"recompute": "full"}
+    full: Choices = {"recompute": "full"}
     yield one_by_one | full
     if can_share_gathers:
         is_capped = (own.strategy.max_micro_batches or micro_batches) < micro_batches

@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.sizes import format_size
-from torchtitan_ext.planner.fitting.candidates import Candidate, Level, Wishes, candidates
+from torchtitan_ext.planner.fitting.candidates import Candidate, Choices, Level, candidates
 from torchtitan_ext.planner.fitting.spare_memory import spend_spare_memory
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.memory.extrapolation import as_built
@@ -30,7 +30,7 @@ class Concession:
     """An option that changes the maths."""
 
     needs: frozenset[str]  # the words of --allow
-    wishes: Wishes
+    choices: Choices
     description: str
 
 
@@ -76,7 +76,7 @@ def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str
 def _conceded(tracer: Tracer, own: Workload) -> Iterator[tuple[Concession, Workload]]:
     for concession in CONCESSIONS:
         try:
-            work = as_built(tracer, own.with_strategy(**concession.wishes))
+            work = as_built(tracer, own.with_strategy(**concession.choices))
         except UserError:  # LoRA with tensor parallel, say
             continue
         if replace(work.strategy, engine=own.strategy.engine) != own.strategy:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product
 
+from torchtitan_ext.engine.storage import Held
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.planner.fitting.candidates import Wishes
+from torchtitan_ext.planner.fitting.candidates import Choices
 from torchtitan_ext.planner.plan import Plan
 from torchtitan_ext.planner.speed.step_time import WORTHWHILE, estimate_step_time
-from torchtitan_ext.planner.workload import Held, Workload
+from torchtitan_ext.planner.workload import Workload
 
 _MAX_TRIALS = 3
 _SHARES_OF_RESIDENT_LAYERS = (1, 1 / 2, 0)  # a block's activations may be the better use of their memory
@@ -42,10 +43,10 @@ def spend_spare_memory(start: Plan, seconds_to_beat: float, trace: Callable[[Wor
 
 def _variants(work: Workload) -> Iterator[Workload]:
     strategy, n_layers = work.strategy, work.model.n_layers
-    ways: list[Wishes] = [{}]
+    ways: list[Choices] = [{}]
     if work.blocks_keeping["input"]:
         ways.append({"keeps_attention": True})
-    if work.together > 1 and not strategy.offloads_activations:
+    if work.per_gather > 1 and not strategy.offloads_activations:
         ways.append({"recompute": "selective", "recompute_choice": "op"})
     if strategy.offloads_fast and strategy.update == "after_backward":
         ways += [way | {"update": "auto"} for way in ways]

@@ -16,13 +16,13 @@ from typing import Any
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.schema import declared_options
+from torchtitan_ext.engine.fast.depths import MICRO_BATCHES_ON_DEVICE
 from torchtitan_ext.extension import import_path, is_outside, outside_contributors
 from torchtitan_ext.planner.memory.timeline import Job, Moment, Timeline, Usage, weighted_sum
 from torchtitan_ext.planner.memory.tracer import Tracer
 from torchtitan_ext.planner.workload import Workload
 
 _END_BLOCKS = 2  # the outermost differs, by what it prefetches and what stays gathered
-_MICRO_BATCHES_TOGETHER = 3  # one that is computed, one that arrives and one that leaves
 _GROUPS = 2  # the second finds the first one's gradients
 
 # Sections that a trace does not read. Left out, they let more configs share one.
@@ -48,26 +48,25 @@ def rank_timeline(
     multiprocessors: int = 0,
 ) -> Timeline:
     job = Job("", work.model, work.geometry, 0, on_gpu, has_float8, failed_twins, has_bf16, multiprocessors)
-    together = min(work.together, _MICRO_BATCHES_TOGETHER)
-    few = _for_all_blocks(tracer, work, job, pipeline_rank, together)
-    if (missing := work.together - together) and work.blocks_keeping["everything"]:  # each adds to the device too
-        one_more = _for_all_blocks(tracer, work, job, pipeline_rank, together + 1)
+    per_gather = min(work.per_gather, MICRO_BATCHES_ON_DEVICE)
+    few = _for_all_blocks(tracer, work, job, pipeline_rank, per_gather)
+    if (missing := work.per_gather - per_gather) and work.blocks_keeping["everything"]:  # each adds to the device too
+        one_more = _for_all_blocks(tracer, work, job, pipeline_rank, per_gather + 1)
         return _combined([(1 - missing, few), (missing, one_more)])
-    return _with_all_micro_batches(few, work.together / together)
+    return _with_all_micro_batches(few, work.per_gather / per_gather)
 
 
-def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int, together: int) -> Timeline:
+def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int, per_gather: int) -> Timeline:
     geometry, layout, strategy = work.geometry, work.geometry.layout, work.strategy
-    period = 1 if strategy.recomputes_in_full(together) else strategy.recompute_period
-    micro_batches, first_kept = together * min(work.groups, _GROUPS), work.model.n_layers - strategy.kept_layers
+    period = 1 if strategy.recomputes_in_full(per_gather) else strategy.recompute_period
+    micro_batches, first_kept = per_gather * min(work.groups, _GROUPS), work.model.n_layers - strategy.kept_layers
     kinds = [
         (kind, block < work.resident_layers, block >= first_kept)
         for block, kind in enumerate(work.inventory.block_kinds)
     ]
-    update = "during_backward" if work.updates_early else "after_backward"
-    wishes = {"max_micro_batches": together, "update": update} if strategy.offloads_fast else {}
-    settings = traced_settings(work.config, **wishes)
-    settings_for_any_blocks = traced_settings(work.config, resident_layers=0, kept_layers=0, **wishes)
+    choices = {"max_micro_batches": per_gather, "update": work.execution.update} if strategy.offloads_fast else {}
+    settings = traced_settings(work.config, **choices)
+    settings_for_any_blocks = traced_settings(work.config, resident_layers=0, kept_layers=0, **choices)
 
     def trace(runs: Sequence[Sequence[int]]) -> Timeline:
         blocks = [block for run in runs for block in run]
@@ -77,8 +76,8 @@ def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int
         traced = replace(job, settings=settings, geometry=shortened, rank=rank)
         # Which blocks are traced makes no difference, but only what they are like.
         alike = [[(kinds[block], work.keeps[block]) for block in stage] for stage in stages]
-        likeness = replace(traced, settings=settings_for_any_blocks, geometry=replace(shortened, stages=[])), alike
-        return _renumbered(tracer.trace(traced, repr(likeness)), blocks)
+        cache_key = replace(traced, settings=settings_for_any_blocks, geometry=replace(shortened, stages=[])), alike
+        return _renumbered(tracer.trace(traced, repr(cache_key)), blocks)
 
     own_stages = geometry.stages[pipeline_rank :: layout.pipeline]
     whole = [list(run) for stage in own_stages for _, run in groupby(stage, key=kinds.__getitem__)]
@@ -99,8 +98,8 @@ def _ends(run: list[int], period: int) -> list[int]:
     return run if len(run) <= kept + period else [*run[: kept // 2], *run[kept // 2 - kept :]]
 
 
-def traced_settings(config: Config, **wishes: Any) -> str:
-    values = config.flat() | config.settings_for(**wishes)
+def traced_settings(config: Config, **choices: Any) -> str:
+    values = config.flat() | config.settings_for(**choices)
     values |= {"training.global_batch_size": -1, "training.gradient_accumulation_steps": None}
     values["job.extensions"] = [import_path(extension) for extension in config.extensions if is_outside(extension)]
     declared = declared_options(map(type, config.extensions))

@@ -33,7 +33,7 @@ class Moment:
     """A part of the run, such as one block's backward."""
 
     phase: Phase
-    unit: int | str | None = None  # a block's number, "embedding" or "loss"
+    unit: int | str | None = None  # a block's number, or another unit's name
     visit: int = 0  # counts the micro-batches that pass one by one
 
     def __str__(self) -> str:

@@ -32,16 +32,16 @@ class Tracer:
                 pass_fds=[theirs.fileno()],
             )
 
-    def trace(self, job: Job, likeness: Hashable = None) -> Timeline:
-        """Jobs with the same `likeness` share one trace."""
-        return self._ask("trace", job, likeness)
+    def trace(self, job: Job, cache_key: Hashable = None) -> Timeline:
+        """Jobs with the same `cache_key` share one trace."""
+        return self._ask("trace", job, cache_key)
 
     def take_inventory(self, job: Job) -> Inventory:
         """Of the model as the extensions rewrite it."""
         return self._ask("take_inventory", job, None)
 
-    def _ask(self, question: str, job: Job, likeness: Hashable) -> Any:
-        if (key := (question, likeness or repr(job))) not in self._known:
+    def _ask(self, question: str, job: Job, cache_key: Hashable) -> Any:
+        if (key := (question, cache_key or repr(job))) not in self._known:
             try:
                 self._connection.send((question, job))
                 answer = self._connection.recv()

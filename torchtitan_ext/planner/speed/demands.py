@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 from torchtitan_ext.engine.fast.depths import MICRO_BATCHES_ON_DEVICE
 from torchtitan_ext.kernels.twins import wanted_twins
@@ -28,7 +29,7 @@ _GATHER_LAUNCHES = 50  # FSDP2's work for one gather from peers
 
 @dataclass(frozen=True)
 class Demand:
-    """Of all the forward passes of a step, the loss included, or of all its backward passes."""
+    """What all the forward passes of a step ask, the loss included, or all its backward passes."""
 
     flops: float
     memory_bytes: float  # that the kernels between the matmuls move
@@ -64,7 +65,8 @@ class _Step:
         self.tiles = math.ceil(self.call_tokens / (strategy.tile_tokens or self.call_tokens))
         self.keeping = {keep: work.blocks_keeping[keep] / model.n_layers for keep in ("input", "attention", "costly")}
         self.recomputed = sum(self.keeping.values())  # the share of the blocks
-        self.hidden_bytes = self.tokens * model.dim * work.compute_bytes * self.blocks  # of all the blocks' inputs
+        self.costs, self.input_width = work.inventory.mean_costs, fmean(work.inventory.read_widths)
+        self.hidden_bytes = self.tokens * self.input_width * work.compute_bytes * self.blocks  # all the blocks' inputs
 
     def flops(self, idle_tokens: float) -> tuple[float, float]:
         work, model, inventory = self.work, self.work.model, self.work.inventory
@@ -72,19 +74,21 @@ class _Step:
         def matmul(parameters: float, tokens: float) -> float:
             return 2 * parameters * math.hypot(1, idle_tokens / tokens)
 
-        mlp = matmul(inventory.mlp_numel / model.n_layers, self.call_tokens / self.tiles)  # of the average block
-        linear = mlp + matmul((inventory.matrix_numel - inventory.mlp_numel) / model.n_layers, self.call_tokens)
+        # In the average block. Each matrix of a stack gets only its share of the tokens.
+        mlp_tokens = self.call_tokens / self.tiles * inventory.mlp_share
+        mlp = matmul(inventory.mlp_numel / model.n_layers, mlp_tokens)
+        linear = mlp + matmul((inventory.active_numel - inventory.mlp_numel) / model.n_layers, self.call_tokens)
         if self.has_fast_float8:
             mlp, linear = mlp / _FLOAT8_SPEEDUP, linear / _FLOAT8_SPEEDUP
-        attention = 4 * model.n_heads * model.head_dim * model.mean_keys_seen(work.config.training.seq_len)
-        skipped = 0 if model.branch_norms else mlp / 3  # a block's last matmul, unless a norm's backward reads it
+        attention = inventory.attention_flops(work.config.training.seq_len)
+        skipped = mlp / 3 * (1 - self.costs.recomputes_last_matmul)
         recomputed = {"input": linear + attention - skipped, "attention": linear - skipped, "costly": mlp * 2 / 3}
         again = sum(recomputed[keep] * share for keep, share in self.keeping.items())
         again += mlp - skipped if self.tiles > 1 else 0
-        gradients = 1 + inventory.trained_matrix_numel / max(1, inventory.matrix_numel)  # a frozen weight needs none
+        gradients = 1 + inventory.trained_matrix_numel / max(1, inventory.active_numel)  # a frozen weight needs none
         head_passes = 2 + inventory.spec.head.is_trained + work.config.data.has_pairs  # pairs are compared first
         chunk_tokens = min(self.call_tokens, work.config.training.loss_chunk_tokens)
-        head = head_passes * matmul(model.dim * model.vocab_size, chunk_tokens) / self.layout.pipeline
+        head = head_passes * matmul(inventory.spec.head.numel, chunk_tokens) / self.layout.pipeline
         scale = self.tokens / self.layout.tensor
         scale *= _FLOAT32_SLOWDOWN if work.compute_bytes == 4 and self.gpu and self.gpu.has_bf16 else 1
         backward = gradients * linear + _ATTENTION_BACKWARD * attention + again
@@ -94,12 +98,11 @@ class _Step:
         work, model, inventory = self.work, self.work.model, self.work.inventory
         again = self.recomputed + (self.tiles > 1) / 2
 
-        # In values for each token: the norms, RoPE and the residual stream, and then the activation.
-        forward, backward = 11.5 * model.dim + 3 * model.ffn_dim, 10.5 * model.dim + 5 * model.ffn_dim
+        forward, backward = self.costs.moved_forward, self.costs.moved_backward
         loss = 3 * model.vocab_size / self.layout.pipeline
         if not self.is_fused:
             forward, backward, loss = (_REFERENCE_TRAFFIC * each for each in (forward, backward, loss))
-        inputs, outputs = 3 * model.dim + model.ffn_dim, 3.5 * model.dim + 2 * model.ffn_dim  # of the linear layers
+        inputs, outputs = self.costs.linear_inputs, self.costs.linear_outputs
         if work.strategy.trains_adapters:  # their matmuls are too thin to be bound by arithmetic
             forward, backward = forward + inputs + 2 * outputs, backward + 3 * inputs + 2 * outputs
         scale = self.tokens * work.compute_bytes / self.layout.tensor
@@ -114,7 +117,7 @@ class _Step:
         backward += again * forward
         if inventory.has_nf4:
             once = weights * _NF4_BYTES * (1 if "nf4" in self.twins else _REFERENCE_NF4_TRAFFIC)
-            is_shared = work.together > 1
+            is_shared = work.per_gather > 1
             times = work.groups if is_shared else self.calls * self.tiles
             forward, backward = forward + once * times, backward + once * times * (1 if is_shared else 1 + again)
         copied_out = 2 * self._gathered_bytes * self.layout.shard if self.layout.shard > 1 else 0
@@ -175,13 +178,12 @@ class _Step:
 
     @property
     def _kept_bytes(self) -> float:
-        """Of the activations that wait on the host for backward."""
-        model = self.work.model
+        """The bytes of the activations that wait on the host for backward."""
         outputs = self.keeping["attention"] + _COSTLY_WIDTHS * self.keeping["costly"]
-        widths = 1 + outputs * model.n_heads * model.head_dim / model.dim
+        widths = 1 + outputs * self.costs.attention_width / self.input_width
         return self.hidden_bytes / self.layout.tensor * widths * self.work.offloads_activations
 
     @property
     def _passed_bytes(self) -> float:
-        """Of those that pass from one block to the next by way of the host."""
-        return self.hidden_bytes / self.layout.tensor * max(0, 1 - MICRO_BATCHES_ON_DEVICE / self.work.together)
+        """The bytes of those that pass from one block to the next by way of the host."""
+        return self.hidden_bytes / self.layout.tensor * max(0, 1 - MICRO_BATCHES_ON_DEVICE / self.work.per_gather)

@@ -6,7 +6,6 @@ It ranks settings and finds the bottleneck. It agrees with benchmarks/replay.py,
 from dataclasses import dataclass
 
 from torchtitan_ext.engine.fast.depths import DISK_BUFFERS
-from torchtitan_ext.engine.fast.update_mode import SHARE_AFTER_BACKWARD
 from torchtitan_ext.planner.machine import Machine, Speeds
 from torchtitan_ext.planner.speed.demands import Demand, demands
 from torchtitan_ext.planner.workload import Workload
@@ -101,7 +100,7 @@ def _with_overlapped_update(work: Workload, speeds: Speeds, forward: float, back
     late = update
     if work.updates_early:
         backlog = _BLOCKS_BEHIND * (offloaded - ends) / max(1, model.n_layers - work.resident_layers)
-        late *= min(1, (max(offloaded * SHARE_AFTER_BACKWARD, ends) / EARLY_UPDATE_COST + backlog) / offloaded)
+        late *= min(1, ((offloaded - work.updated_early) / EARLY_UPDATE_COST + backlog) / offloaded)
     backward = _side_by_side(backward, update - late)
 
     # Nothing hides the first unit's gradient, update and upload, nor the loss, which waits for the last unit.
@@ -109,8 +108,8 @@ def _with_overlapped_update(work: Workload, speeds: Speeds, forward: float, back
     crossing = 2 * first * work.offloaded_weight_bytes * work.share / speeds.bus_bytes_per_second
     if not work.strategy.overlaps_update:
         return crossing + late + forward + backward
-    head = 3 * model.dim * model.vocab_size
-    following, start = forward / work.groups * (1 - head / (head + work.inventory.matrix_numel)), first / offloaded
+    head = 3 * work.inventory.spec.head.numel
+    following, start = forward / work.groups * (1 - head / (head + work.inventory.active_numel)), first / offloaded
     start = min(late, start * update)
     return crossing + start + _side_by_side(following, late - start) + forward - following + backward
 

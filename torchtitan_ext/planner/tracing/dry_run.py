@@ -26,7 +26,6 @@ from torchtitan_ext.config.sections.checkpoint import CheckpointOptions
 from torchtitan_ext.data.feed import Feed
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.fast.engine import FastEngine
-from torchtitan_ext.engine.units import EmbeddingUnit, LossUnit
 from torchtitan_ext.extension import is_outside
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.kernels.operators import BODIES
@@ -69,7 +68,7 @@ class DryRun:
             slot, layers = rewritten.policies.placement, range(job.model.n_layers)
             place = slot.value if slot.owner and is_outside(slot.owner) else None
             placements = [repr(place(layer)) for layer in layers] if place else None
-            return Inventory(rewritten.spec, is_read_back=True, placements=placements)
+            return Inventory(rewritten.spec, is_read_back=True, placements=placements, needs=rewritten.policies.needs)
 
     def trace(self, job: Job, steps: int = 1) -> Timeline:
         config, world = _config_of(job), self._join(job)
@@ -186,11 +185,10 @@ class _Marking(Callback):
 
     def _hook_units(self, hooks: ExitStack) -> None:
         """Ahead of FSDP's own hooks, which gather. A block is known by its place among this rank's."""
-        names = {EmbeddingUnit: "embedding", LossUnit: "loss"}
-        units = [unit for stage in self._built.executor.stages for unit in stage.units]
+        units: list[Any] = [unit for stage in self._built.executor.stages for unit in stage.units]
         blocks = [unit for unit in units if unit.layer is not None]
         for unit in units:
-            name = next((name for kind, name in names.items() if isinstance(unit, kind)), None) or blocks.index(unit)
+            name = unit.spec.name if unit.layer is None else blocks.index(unit)
             hooks.enter_context(unit.register_forward_pre_hook(partial(self._before_forward, name), prepend=True))
             hooks.enter_context(unit.register_forward_hook(partial(self._after_forward, name), prepend=True))
 

@@ -1,7 +1,6 @@
 """For each twin, a small computation through the functions that training calls. It gives its results by name."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.kernels.twins import Twin, uses_twin
-from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.kernel_sizes import Sizes
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.cross_entropy import cross_entropy_in_place
@@ -22,41 +21,6 @@ from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Format, Split
 
 Results = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """One rank's widths, and the model's variants. Kernels are compiled for them, so the check runs what will train."""
-
-    dim: int = 192
-    ffn_dim: int = 528
-    n_heads: int = 4
-    n_kv_heads: int = 2
-    head_dim: int = 64
-    vocab_size: int = 9000
-    sequences: int = 2
-    tokens: int = 11
-    is_gelu: bool = False
-    qk_norm: bool = False
-    zero_centered_norms: bool = False
-    has_window: bool = False
-    attention_scale: float | None = None
-
-    @classmethod
-    def of(cls, model: ModelArgs, tensor_ranks: int = 1, logits_ranks: int = 1) -> "Sizes":
-        return cls(
-            dim=model.dim,
-            ffn_dim=model.ffn_dim // tensor_ranks,
-            n_heads=model.n_heads // tensor_ranks,
-            n_kv_heads=model.n_kv_heads // tensor_ranks,
-            head_dim=model.head_dim,
-            vocab_size=model.vocab_size // logits_ranks,
-            is_gelu=model.activation == "gelu_tanh",
-            qk_norm=model.qk_norm,
-            zero_centered_norms=model.zero_centered_norms,
-            has_window=any(model.window_pattern),
-            attention_scale=model.attention_scale,
-        )
 
 
 class Draw:

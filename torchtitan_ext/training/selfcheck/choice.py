@@ -15,7 +15,8 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.kernels.twins import Twin, wanted_twins
 from torchtitan_ext.machine.device import take_memory_peaks
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.training.selfcheck.cases import Sizes
+from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.kernel_sizes import Sizes
 from torchtitan_ext.training.selfcheck.comparison import find_fault
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,13 @@ def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
             "TRITON_INTERPRET=1 to run the kernels, slowly, in Triton's interpreter."
         )
     tensor_ranks = world.layout.tensor
-    sizes = Sizes.of(model, tensor_ranks, 1 if config.parallelism.disable_loss_parallel else tensor_ranks)
+    logits_ranks = 1 if config.parallelism.disable_loss_parallel else tensor_ranks
+    own: dict[Twin, str] = {}
+    for sizes in family_named(model.family).kernel_sizes(model, tensor_ranks, logits_ranks):
+        passing = [twin for twin in wanted if twin not in own]
+        own |= find_faults(passing, device, config.training.mixed_precision_param, sizes)
     by_rank: list[dict[Twin, str]] = [{}] * world.layout.ranks
-    dist.all_gather_object(by_rank, find_faults(wanted, device, config.training.mixed_precision_param, sizes))
+    dist.all_gather_object(by_rank, own)
     faults = {twin: fault for found in reversed(by_rank) for twin, fault in found.items()}
     _failed.update(faults)
     take_memory_peaks(device)  # the check's are not the run's
