@@ -107,3 +107,18 @@ def test_a_tuned_tokenizer_carries_the_template_and_stops_at_its_end_of_turn(tmp
 def test_a_template_that_cannot_be_used_says_why(template, message):
     with pytest.raises(UserError, match=message):
         encode("bytes", CHAT, template)
+
+
+@pytest.mark.parametrize(("kind", "recommended"), [("chatml", "chatml"), ("llama3", "llama3"), ("bytes", "plain")])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ raise_exception('no system turns') }}",
+        "{{ 'x' * 1000000 }}",
+        "{% for m in messages %}{{ m.content }}.{% endfor %}",
+        "{{ messages[0].content }}{{ eos_token }}",
+    ],
+)
+def test_an_error_recommends_the_template_whose_tokens_the_model_knows(kind, recommended, template):
+    with pytest.raises(UserError, match=rf"\. Set data\.chat_template to `{recommended}`, or to a Jinja file"):
+        encode(kind, CHAT, template)

@@ -266,6 +266,12 @@ def test_a_template_without_tools_is_to_be_replaced_by_the_one_that_suits_the_mo
     assert not read(tmp_path, row, suited, make_tokenizer(kind))[1]
 
 
+def test_a_templates_own_words_are_quoted_unchanged(tmp_path):
+    words = "do not set data.chat_template to `plain`"
+    with pytest.raises(UserError, match=rf"\({words}\)\. Set data\.chat_template to `chatml`"):
+        read(tmp_path, {"messages": AGENT}, f"{{{{ raise_exception('{words}') }}}}")
+
+
 @pytest.mark.parametrize("second", [calling(OSLO), said("assistant", "More.")])
 def test_two_turns_of_the_assistant_in_a_row_are_warned_of(tmp_path, second):
     (remark,) = read(tmp_path, {"messages": [AGENT[1], said("assistant", "Wait."), second]}, FORGETFUL)[1]

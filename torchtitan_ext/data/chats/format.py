@@ -16,7 +16,14 @@ from torchtitan_ext.data.chats import sandbox
 from torchtitan_ext.data.chats.encoding import CHARS_PER_CALL, CHARS_PER_TURN, ChatEncoder, Rendered
 from torchtitan_ext.data.chats.omissions import Omissions
 from torchtitan_ext.data.chats.responses import ResponsesLost, Span, find_call, find_responses
-from torchtitan_ext.data.chats.templates import NAMED_TEMPLATES, TO_PLAIN, TURN_MARKERS, USE_ANOTHER, markers_of
+from torchtitan_ext.data.chats.templates import (
+    NAMED_TEMPLATES,
+    TURN_MARKERS,
+    USE_ANOTHER,
+    advice_to_use,
+    markers_of,
+    recommended_template,
+)
 from torchtitan_ext.data.order import Run, in_groups
 from torchtitan_ext.data.rows.messages import Chat, Message
 from torchtitan_ext.data.rows.tool_calls import schema_of, untagged_results
@@ -96,11 +103,15 @@ class ChatFormat(ChatEncoder):
         self._given = {**tokenizer.template_variables, **(variables or {})}
         self._usual = {"tools": None, "documents": None, **tokenizer.named_tokens, **self._given}
         self._exchanges: dict[str, tuple[str, str]] = {}
-        sandbox.render(template, [])
+        recommended = recommended_template(template + (tokenizer.chat_template or ""), tokenizer.special_tokens)
+        self._advice = advice_to_use(recommended)
+        self._run_template([])  # which checks its syntax
         self._stop = re.compile(rf"\s*(?:{any_of(t.content for t in self._added.values() if t.content.strip())})")
         self._response = self._stand_in("response")
-        self._omissions = Omissions(template, lambda messages: self._fill(Chat(messages)), self._stand_in)
-        self._prompt_omissions = Omissions(template, lambda turns: self._fill(Chat(turns), True), self._stand_in)
+        self._omissions = Omissions(template, lambda messages: self._fill(Chat(messages)), self._stand_in, recommended)
+        self._prompt_omissions = Omissions(
+            template, lambda turns: self._fill(Chat(turns), True), self._stand_in, recommended
+        )
         self._for_tools = self
         if template == tokenizer.chat_template and (own := tokenizer.other_templates.get(_TOOL_TEMPLATE)):
             alone = replace(tokenizer, other_templates={})
@@ -134,18 +145,6 @@ class ChatFormat(ChatEncoder):
             return False
 
         return not shows(_TOOL) and shows(_SCHEMA)
-
-    def advising(self, message: str) -> str:
-        """The message, with its advice to use `plain` changed to the template whose tokens this model knows."""
-        return message.replace(TO_PLAIN, TO_PLAIN.replace("plain", self._suited_name))
-
-    @cached_property
-    def _suited_name(self) -> str:
-        in_use, special = self._template + (self._tokenizer.chat_template or ""), self._tokenizer.special_tokens
-        suited = (
-            n for n in NAMED_TEMPLATES if markers_of(n) and all(x in special and x in in_use for x in markers_of(n))
-        )
-        return next(suited, "plain")
 
     def stop_ids(self) -> list[int]:
         """The tokens with which the model is trained to end a response, and a call."""
@@ -203,7 +202,7 @@ class ChatFormat(ChatEncoder):
 
     def _fill_prompts(self, chats: Sequence[Chat]) -> list[str | None]:
         try:
-            return [*sandbox.render(self._template, [self._variables(chat, as_prompt=True) for chat in chats])]
+            return [*self._run_template([self._variables(chat, as_prompt=True) for chat in chats])]
         except UserError:
             return [text for chat in chats for text in self._fill_prompts([chat])] if len(chats) > 1 else [None]
 
@@ -245,15 +244,18 @@ class ChatFormat(ChatEncoder):
         """The chats share one call of the sandbox, whose round trip takes longer than a short conversation."""
         hidden = list(map(self.hiding_typed, chats))
         forms = [[chat, *self._outlines(chat)] for chat, _ in hidden]
-        texts = iter(sandbox.render(self._template, [self._variables(form) for own in forms for form in own]))
+        texts = iter(self._run_template([self._variables(form) for own in forms for form in own]))
         return [self._marked(*each, *islice(texts, len(own))) for each, own in zip(hidden, forms, strict=True)]
+
+    def _run_template(self, calls: Sequence[sandbox.Variables]) -> list[str]:
+        return sandbox.render(self._template, calls, self._advice)
 
     def _variables(self, chat: Chat, as_prompt: bool = False) -> dict[str, Any]:
         turns = [message.as_dict() for message in chat.messages]
         return {**self._usual, **chat.variables, "messages": turns, "add_generation_prompt": as_prompt}
 
     def _fill(self, chat: Chat, as_prompt: bool = False) -> str:
-        return sandbox.render(self._template, [self._variables(chat, as_prompt)])[0]
+        return self._run_template([self._variables(chat, as_prompt)])[0]
 
     def _outlines(self, chat: Chat) -> Iterator[Chat]:
         messages, response = chat.messages, self._response
@@ -266,7 +268,7 @@ class ChatFormat(ChatEncoder):
         gaps, (*before, after) = outlines[0].split(self._response), outlines[-1].split(self._response)
         prompts = [*(gap.removesuffix(self._opening(chat)) for gap in before), after]
         responses = {index: message.content for index, message in enumerate(chat.messages) if _is_response(message)}
-        found = find_responses(text, list(responses.values()), gaps, prompts, self._stop)
+        found = find_responses(text, list(responses.values()), gaps, prompts, self._stop, self._advice)
         by_index = dict(zip(responses, found, strict=True)) | self._find_calls(chat, text)
         spans, by_message = sorted(by_index.values()), self._omissions.find(chat.messages, text, by_index)
         remarks = [
@@ -288,7 +290,7 @@ class ChatFormat(ChatEncoder):
                 words, mark = message.content.rstrip(), self._stand_in(f"end{index}")
                 messages[index] = replace(message, content=words + mark + message.content[len(words) :])
         forms = [(messages, False), *((messages[: turn + has_it], not has_it) for turn in turns for has_it in (0, 1))]
-        marked, *texts = sandbox.render(self._template, [self._variables(chat.with_messages(m), p) for m, p in forms])
+        marked, *texts = self._run_template([self._variables(chat.with_messages(m), p) for m, p in forms])
 
         spans = {}
         for turn, prompt, ending_there in zip(turns, texts[::2], texts[1::2], strict=True):

@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torchtitan_ext.data.chats.responses import Span
-from torchtitan_ext.data.chats.templates import TO_PLAIN
 from torchtitan_ext.data.rows.conversations import MARKS
 from torchtitan_ext.data.rows.messages import Chat, Message, texts_in
 from torchtitan_ext.data.storage.json_values import is_empty
 from torchtitan_ext.errors import UserError, quoted
 
-_TO_KEEP_IT = f"To keep it, set {TO_PLAIN}, or to a template of your own"
 _BOOKKEEPING = {"tool": ("tool_call_id", "name")}  # it says which call a result answers, as their order does
+_TO_KEEP_IT = "To keep it, set data.chat_template to `{}`, or to a template of your own"
+_NO_CALLS = "the chat template does not show tool calls, so a turn that has one is not trained"
 
-CALLS_NOT_SHOWN = f"the chat template does not show tool calls, so a turn that has one is not trained. {_TO_KEEP_IT}"
+CALLS_NOT_SHOWN = f"{_NO_CALLS}. {_TO_KEEP_IT.format('plain')}"  # the whole remark, where `plain` is recommended
 
 Shape = tuple[tuple[str, tuple[str, ...]], ...]  # each message's role, and the keys that hold its texts
 
@@ -29,7 +29,15 @@ class Omissions:
     by what is in it.
     """
 
-    def __init__(self, source: str, fill: Callable[[Sequence[Message]], str], stand_in: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        fill: Callable[[Sequence[Message]], str],
+        stand_in: Callable[[str], str],
+        recommended: str = "plain",
+    ) -> None:
+        """`recommended` names the template that the remarks advise in place of this one."""
+        self._advice = _TO_KEEP_IT.format(recommended)
         self._words, self._fill, self._stand_in = set(re.findall(r"\w+", source)), fill, stand_in
         self._without_a_place = functools.lru_cache(maxsize=1024)(self._probe)
 
@@ -44,17 +52,17 @@ class Omissions:
             response = _Result(text[slice(*spans[index])]) if index in spans else None
             if response and not response.has(message.content):
                 found[index].append(
-                    f"the chat template removes text from a response, such as its reasoning. {_TO_KEEP_IT}"
+                    f"the chat template removes text from a response, such as its reasoning. {self._advice}"
                 )
             if message.trained and not response:
-                found[index].append(CALLS_NOT_SHOWN)
+                found[index].append(f"{_NO_CALLS}. {self._advice}")
             elif not all(map((response or result).has, texts_in(message.calls))):
-                found[index].append(f"the chat template leaves out a part of a tool call. {_TO_KEEP_IT}")
+                found[index].append(f"the chat template leaves out a part of a tool call. {self._advice}")
             for key, value in {"content": "" if response else message.content, **message.extras}.items():
                 is_bookkeeping = key == "tool_calls" or key in _BOOKKEEPING.get(message.role, ())
                 if is_empty(value) or is_bookkeeping or str(key).strip().lower() in MARKS:
                     continue
-                remark = _remark(key, message.role)
+                remark = _remark(key, message.role, self._advice)
                 if remark in unshown and not response:  # a search that fails reads the whole text
                     continue
                 has_place = (index, key) not in without_a_place if isinstance(value, str) else key in self._words
@@ -69,7 +77,7 @@ class Omissions:
         names = (texts_in(tool.get("name")) for tool in functions if isinstance(tool, Mapping))
         unread = [name for name, value in chat.variables.items() if not (self.reads(name) or is_empty(value))]
         unread += ["tools"] * (not all(result.has(name) for own in names for name in own))
-        return [f"the chat template does not read {quoted(name)}. {_TO_KEEP_IT}" for name in dict.fromkeys(unread)]
+        return [f"the chat template does not read {quoted(name)}. {self._advice}" for name in dict.fromkeys(unread)]
 
     def reads(self, variable: str) -> bool:
         return variable in self._words
@@ -89,9 +97,9 @@ class Omissions:
         return {place for place in places if numbers[place] not in shown}
 
 
-def _remark(key: str, role: str) -> str:
+def _remark(key: str, role: str, advice: str) -> str:
     if key == "content":
-        return f"the chat template leaves out text of a {role} message. {_TO_KEEP_IT}"
+        return f"the chat template leaves out text of a {role} message. {advice}"
     return f"the key {quoted(str(key))} of a message is not shown by the chat template"
 
 

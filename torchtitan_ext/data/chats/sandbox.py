@@ -32,9 +32,12 @@ Variables = Mapping[str, Any]
 _lock = threading.Lock()
 
 
-def render(source: str, calls: Sequence[Variables]) -> list[str]:
-    """The template's text for each set of variables. With none, the template is only checked."""
-    request = pickle.dumps((source, calls))
+def render(source: str, calls: Sequence[Variables], advice: str = USE_ANOTHER) -> list[str]:
+    """The template's text for each set of variables. With none, the template is only checked.
+
+    `advice` ends the error if the template fails.
+    """
+    request = pickle.dumps((source, calls, advice))
     with _lock:
         process, connection = _worker(os.getpid())
         try:
@@ -47,7 +50,7 @@ def render(source: str, calls: Sequence[Variables]) -> list[str]:
             if not isinstance(error, EOFError | OSError):
                 raise
             outcome = f"runs for more than {CPU_SECONDS:g} s" if status == -signal.SIGPROF else "crashes its renderer"
-            answer = f"the chat template {outcome}. {USE_ANOTHER}"
+            answer = f"the chat template {outcome}. {advice}"
     if isinstance(answer, str):
         raise UserError(answer)
     return answer
@@ -77,26 +80,27 @@ def _serve(connection: Connection) -> None:
         with suppress(ValueError):  # the system allows less, or has no such limit
             resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES + _MEMORY_PER_BYTE * len(request), most_bytes))
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS + _CPU_SECONDS_PER_BYTE * len(request))  # SIGPROF kills
+        advice = USE_ANOTHER  # if even the request does not fit in memory
         try:
-            source, calls = pickle.loads(request)
+            source, calls, advice = pickle.loads(request)
             answer: list[str] | str = list(map(compiled(source).render, calls))
             if max(map(len, answer), default=0) > OUTPUT_CHARS + _OUTPUT_PER_BYTE * len(request):
                 raise MemoryError
         except Exception as error:  # a template can fail in any way
-            answer = _explanation(error)
+            answer = _explanation(error, advice)
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
         connection.send(answer)
 
 
-def _explanation(error: Exception) -> str:
+def _explanation(error: Exception, advice: str) -> str:
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, MemoryError):
-        return f"the chat template makes far more text than it is given. {USE_ANOTHER}"
+        return f"the chat template makes far more text than it is given. {advice}"
     if isinstance(error, RecursionError | SyntaxError):  # Python's, about the code that Jinja made
-        return f"the chat template is nested too deeply. {USE_ANOTHER}"
-    return f"the chat template refuses this conversation ({str(error)[:300]}). {USE_ANOTHER}"
+        return f"the chat template is nested too deeply. {advice}"
+    return f"the chat template refuses this conversation ({str(error)[:300]}). {advice}"
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,9 +11,6 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from torchtitan_ext.errors import UserError
-
-TO_PLAIN = "data.chat_template to `plain`"  # which any tokenizer can use. `ChatFormat.advising` may know a better one
-USE_ANOTHER = f"Set {TO_PLAIN}, or to a Jinja file of your own."
 
 # What the common formats put before a response. A text that has one has been through a template.
 TURN_MARKERS = re.compile(
@@ -67,6 +65,22 @@ NAMED_TEMPLATES = {
 def markers_of(name: str) -> list[str]:
     """The special tokens that one of our templates needs."""
     return re.findall(r"<\|\w+\|>", NAMED_TEMPLATES[name])
+
+
+def recommended_template(source: str, special_tokens: Container[str]) -> str:
+    """The name of our template whose special tokens both `source` and the tokenizer have, and otherwise `plain`."""
+    for name in NAMED_TEMPLATES:
+        if (markers := markers_of(name)) and all(marker in special_tokens and marker in source for marker in markers):
+            return name
+    return "plain"
+
+
+def advice_to_use(name: str) -> str:
+    """The last sentence of an error about a template that cannot be used."""
+    return f"Set data.chat_template to `{name}`, or to a Jinja file of your own."
+
+
+USE_ANOTHER = advice_to_use("plain")  # which works with any tokenizer
 
 
 class _GenerationTag(Extension):

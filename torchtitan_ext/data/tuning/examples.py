@@ -86,7 +86,6 @@ class Examples:
                 for rendered, run in zip(own, own_runs, strict=True):
                     row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
                 row.remarks += [_STRADDLES] * any(run.straddles for run in own_runs)
-                row.remarks = list(map(chat.advising, row.remarks))
                 self._add(row, own_runs)
 
     def __len__(self) -> int:
@@ -149,7 +148,7 @@ class Examples:
             return self._render_together(rows)
         except UserError as error:
             if len(rows) == 1:
-                raise UserError(f"{rows[0].where}: {self._format.advising(str(error))}") from None
+                raise UserError(f"{rows[0].where}: {error}") from None
         return [own for row in rows for own in self._render([row])]  # to find the row that is at fault
 
     def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
