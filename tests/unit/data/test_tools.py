@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.chat_oracle import oracle
 from tests.support.data_fixtures import CHATML_TEMPLATE, make_tokenizer, options_for, write_rows
+from torchtitan_ext.data.chats.omissions import BAD_TOOL_NAME, CALLS_NOT_SHOWN
 from torchtitan_ext.data.chats.templates import NAMED_TEMPLATES
 from torchtitan_ext.data.opening import open_training
 from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
@@ -216,6 +217,33 @@ def test_smollm3s_own_template(tmp_path, hub_file, thinks, monkeypatch):
 def test_a_bad_row_is_named_with_its_line(tmp_path, row, message):
     with pytest.raises(UserError, match=rf"a\.jsonl:1: .*{message}"):
         read(tmp_path, row, FORGETFUL)
+
+
+@pytest.mark.parametrize("name", ["wea\x1b[0mther", "wea\x00ther", "weather\n", "wea\\ther"])
+@pytest.mark.parametrize(
+    "template", ["chatml", TERSE, FORGETFUL.replace(" | tojson", "")], ids=["chatml", "terse", "without-tojson"]
+)
+def test_a_control_character_in_a_tools_name_is_not_blamed_on_the_template(tmp_path, name, template):
+    messages = [AGENT[1], calling(OSLO | {"name": name}), said("tool", "sun"), AGENT[-1]]
+    ((_, trained),), remarks = read(tmp_path, {"messages": messages, "tools": [{"name": name}]}, template)
+    assert remarks == [BAD_TOOL_NAME]
+    assert len(trained) == 1 and trained[0].endswith("Sun.<|im_end|>")
+
+
+def test_a_row_that_is_dropped_for_a_tools_name_says_so(tmp_path, caplog):
+    with pytest.raises(UserError, match=r"1 dropped: no response but a call of a tool whose name .*a\.jsonl:1"):
+        read(tmp_path, {"messages": [AGENT[1], calling(OSLO | {"name": 'wea"ther'})]}, "chatml")
+    assert BAD_TOOL_NAME in caplog.text and "template" not in caplog.text
+
+
+def test_a_template_that_shows_no_calls_is_blamed_for_that(tmp_path):
+    template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    assert CALLS_NOT_SHOWN in read(tmp_path, {"messages": AGENT[-4:]}, template, make_tokenizer("bytes"))[1]
+
+
+def test_a_tool_may_be_named_by_a_number(tmp_path):
+    ((_, trained),), remarks = read(tmp_path, {"messages": [AGENT[1], calling({"name": 7})]}, "chatml")
+    assert trained == ['<tool_call>\n{"name": 7, "arguments": {}}\n</tool_call><|im_end|>'] and not remarks
 
 
 def test_text_and_the_calls_that_follow_it_are_one_turn(tmp_path):

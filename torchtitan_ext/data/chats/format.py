@@ -301,7 +301,7 @@ class ChatFormat(ChatEncoder):
             stops = [self._end_of_turn, *self._tokenizer.special_pattern.findall(ending_there)[-1:]]
             with suppress(ResponsesLost):  # a template that shows no calls may have no end for their turn either
                 span = find_call(text, after, marks.sub("", prompt), re.compile(any_of(stops)))
-                if all(call["name"] in text[slice(*span)] for call in messages[turn].calls):
+                if all(str(call["name"]) in text[slice(*span)] for call in messages[turn].calls):
                     spans[turn] = span
         return spans
 

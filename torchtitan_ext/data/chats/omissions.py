@@ -18,6 +18,10 @@ _TO_KEEP_IT = "To keep it, set data.chat_template to `{}`, or to a template of y
 _NO_CALLS = "the chat template does not show tool calls, so a turn that has one is not trained"
 
 CALLS_NOT_SHOWN = f"{_NO_CALLS}. {_TO_KEEP_IT.format('plain')}"  # the whole remark, where `plain` is recommended
+BAD_TOOL_NAME = (
+    "a tool's name has a control or invisible character, a quote or a backslash, so the turn that calls it is not "
+    "trained. Remove that character from the name"
+)
 
 Shape = tuple[tuple[str, tuple[str, ...]], ...]  # each message's role, and the keys that hold its texts
 
@@ -55,7 +59,9 @@ class Omissions:
                     f"the chat template removes text from a response, such as its reasoning. {self._advice}"
                 )
             if message.trained and not response:
-                found[index].append(f"{_NO_CALLS}. {self._advice}")
+                # A call is found by its tool's name, which fails if the template has to escape a character of it.
+                has_bad_name = any(_needs_escaping(str(call["name"])) for call in message.calls)
+                found[index].append(BAD_TOOL_NAME if has_bad_name else f"{_NO_CALLS}. {self._advice}")
             elif not all(map((response or result).has, texts_in(message.calls))):
                 found[index].append(f"the chat template leaves out a part of a tool call. {self._advice}")
             for key, value in {"content": "" if response else message.content, **message.extras}.items():
@@ -76,7 +82,9 @@ class Omissions:
         functions = (tool.get("function", tool) for tool in tools if isinstance(tool, Mapping))
         names = (texts_in(tool.get("name")) for tool in functions if isinstance(tool, Mapping))
         unread = [name for name, value in chat.variables.items() if not (self.reads(name) or is_empty(value))]
-        unread += ["tools"] * (not all(result.has(name) for own in names for name in own))
+        # A template that prints a tool without `tojson` escapes its name as Python does.
+        are_shown = all(result.has(name) or result.has(repr(name)[1:-1]) for own in names for name in own)
+        unread += [] if are_shown else ["tools"]
         return [f"the chat template does not read {quoted(name)}. {self._advice}" for name in dict.fromkeys(unread)]
 
     def reads(self, variable: str) -> bool:
@@ -95,6 +103,10 @@ class Omissions:
         except UserError:  # it wants real values, so only the second test is left
             return set()
         return {place for place in places if numbers[place] not in shown}
+
+
+def _needs_escaping(name: str) -> bool:
+    return not name.isprintable() or '"' in name or "\\" in name
 
 
 def _remark(key: str, role: str, advice: str) -> str:

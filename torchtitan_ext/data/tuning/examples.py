@@ -13,6 +13,7 @@ from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.chats.earlier_turns import render_examples
 from torchtitan_ext.data.chats.encoding import CHARS_PER_TURN
 from torchtitan_ext.data.chats.format import ChatFormat, Rendered
+from torchtitan_ext.data.chats.omissions import BAD_TOOL_NAME
 from torchtitan_ext.data.order import Row, Run, in_groups
 from torchtitan_ext.data.rows.account import Account
 from torchtitan_ext.data.rows.cells import with_json_cells, with_message_lists
@@ -29,6 +30,7 @@ NO_PROMPT = "no prompt"
 _PROMPT_TOO_LONG = "the prompt alone fills the sequence"
 TOO_LONG = "longer than a sequence"
 _NOTHING_SHOWN = "the chat template shows none of its responses"
+_ONLY_BAD_CALLS = "no response but a call of a tool whose name has a character that must be escaped"
 _TAIL_IS_CUT = "what follows the last response does not fit in the sequence, and is cut"
 _STRADDLES = (
     "one token spans the end of a prompt and the start of its response, so inference gives that prompt other tokens. "
@@ -174,7 +176,8 @@ class Examples:
         kept = [run for run in useful if may_cut or not run.trained[max_tokens:].any()]
         if not kept:
             has_response = any(run.trained.any() for run in runs)
-            self.tally.drop(row.where, TOO_LONG if useful else _PROMPT_TOO_LONG if has_response else _NOTHING_SHOWN)
+            why_none = _ONLY_BAD_CALLS if BAD_TOOL_NAME in row.remarks else _NOTHING_SHOWN
+            self.tally.drop(row.where, TOO_LONG if useful else _PROMPT_TOO_LONG if has_response else why_none)
             self.tally.account.note(row.where, [] if has_response else row.remarks)
             return
         is_cut = any(run.trained[max_tokens:].any() for run in runs)
