@@ -24,10 +24,10 @@ def best_step(dump_folder: Path) -> int:
         raise UserError(f"{dump_folder} has not kept its best step. A run does so with --checkpoint.keep_best.")
     if best is None:
         raise UserError(f"{dump_folder} had not yet measured a loss on its held-out data at {newest.name}. {choose}")
-    raise UserError(f"{dump_folder} no longer has its best step. {why_it_is_gone(best)} {choose}")
+    raise UserError(f"{dump_folder} no longer has its best step. {why_best_is_missing(best)} {choose}")
 
 
-def why_it_is_gone(best: Best) -> str:
+def why_best_is_missing(best: Best) -> str:
     causes = {
         False: "came before checkpoint.keep_best was turned on",
         True: "was deleted, as happens once a later step is better, even if checkpoint.load_step then goes back",

@@ -45,7 +45,7 @@ class Checkpointer:
         self._added = {each.name for each in run.added}
         self._saves = options.enable and not options.load_only
         self._start = Start()
-        self._holds = ExitStack()  # on what is to be loaded, which another run may want to prune
+        self._prune_locks = ExitStack()  # on what is to be loaded, which another run may want to prune
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._pending: Future[None] | None = None
@@ -60,8 +60,8 @@ class Checkpointer:
                 if self._saves:
                     # Its own lock file, since this may be the dump folder, which the trainer holds.
                     self._ranks.first(lambda: stack.enter_context(folders.hold_folder(self.folder, ".save.lock")))
-                    self._try_folder()
-                stack.enter_context(self._holds)
+                    self._check_folder()
+                stack.enter_context(self._prune_locks)
                 self._choose_start()
             self._background = stack.enter_context(ThreadPoolExecutor(1, "checkpoint"))
             self._exit_stack = stack.pop_all()
@@ -72,7 +72,7 @@ class Checkpointer:
         if self._start.state and self._start.state.parent == self.folder:
             self._saved_step = self._start.progress.step
         for notice in self._start.notices:
-            _tell(logging.WARNING, notice)
+            _log_on_rank_0(logging.WARNING, notice)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -83,9 +83,9 @@ class Checkpointer:
     def _choose_start(self) -> None:
         self._start = self._ranks.first(lambda: choose_start(self._options, self.folder, self._run))
         for path in filter(None, (self._start.state, self._start.weights)):
-            self._holds.enter_context(folders.kept_from_pruning(path))
+            self._prune_locks.enter_context(folders.kept_from_pruning(path))
 
-    def _try_folder(self) -> None:
+    def _check_folder(self) -> None:
         trial = folders.unfinished(self.folder / "trial")
 
         def write() -> None:
@@ -149,7 +149,7 @@ class Checkpointer:
                 if self._ranks.first(path.exists):
                     raise
                 self._choose_start()  # another run has pruned it all the same
-        self._holds.close()
+        self._prune_locks.close()
         self._saved_best = self._start.progress.best
         self._set_later_steps_aside()
         self._saved_at = time.monotonic()
@@ -168,7 +168,7 @@ class Checkpointer:
 
         with self._explaining(f"Cannot load {path.name}"):
             self._ranks.each(restore)
-        _tell(logging.INFO, f"Loaded {path}: resuming after step {self._start.progress.step}")
+        _log_on_rank_0(logging.INFO, f"Loaded {path}: resuming after step {self._start.progress.step}")
 
     def _set_later_steps_aside(self) -> None:
         """After going back, later steps must be neither overwritten nor resumed in place of the new ones."""
@@ -177,7 +177,9 @@ class Checkpointer:
             with self._explaining("Cannot set the later checkpoints aside"):
                 aside = self._ranks.first(lambda: folders.set_aside(later))
             names = ", ".join(path.name for path in later)
-            _tell(logging.WARNING, f"Moved {names} to {aside}. Delete that folder when you no longer want them.")
+            _log_on_rank_0(
+                logging.WARNING, f"Moved {names} to {aside}. Delete that folder when you no longer want them."
+            )
 
     def check_space(self, state: TrainingState) -> None:
         """Refuse to train if not even one save fits on the disk, and warn if they will not all fit."""
@@ -190,7 +192,7 @@ class Checkpointer:
         if free < size:
             raise UserError(f"{room}. Free some disk space, or set checkpoint.folder to another disk.")
         if free // size < self._saves_to_hold():
-            _tell(
+            _log_on_rank_0(
                 logging.WARNING,
                 f"{room}: the disk will be full after {free // size} more. Free some space, or set "
                 "checkpoint.keep_latest_k, which needs room for one more than it keeps.",
@@ -270,7 +272,7 @@ class Checkpointer:
         for machine, _, available in reports:
             if needed[machine] > _SNAPSHOT_SHARE * available:
                 if not self._has_explained_fallback:
-                    _tell(
+                    _log_on_rank_0(
                         logging.WARNING,
                         f"checkpoint.async_mode needs {format_size(needed[machine])} of host memory for a copy of the "
                         f"state, and {format_size(available)} is available. Training waits for each save meanwhile.",
@@ -293,7 +295,7 @@ class Checkpointer:
             self._ranks.first(lambda: self._finish_folder(path, {k: v for files in by_rank for k, v in files.items()}))
             self._ranks.first(lambda: self._prune(best))
         self._saved_step, self._saved_best = folders.step_of(path), best
-        _tell(logging.INFO, f"Saved {path} in {time.monotonic() - began:.1f} s")
+        _log_on_rank_0(logging.INFO, f"Saved {path} in {time.monotonic() - began:.1f} s")
 
     def _finish_folder(self, path: Path, tensor_files: dict[str, list[Segment]]) -> None:
         draft = folders.unfinished(path)
@@ -332,6 +334,6 @@ class Checkpointer:
             raise UserError(f"{failure}: {error.strerror or error} ({where}). {fix}, and run again.{safe}") from None
 
 
-def _tell(level: int, message: str) -> None:
+def _log_on_rank_0(level: int, message: str) -> None:
     if dist.get_rank() == 0:
         logger.log(level, message)

@@ -22,7 +22,7 @@ _DATA_KEYS = ("training.dataset", "training.dataset_path", "data.hub_revision", 
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierCheckpoint:
     """The checkpoint whose position in the data a run will take."""
 
     path: Path
@@ -31,7 +31,7 @@ class Earlier:
     is_resumed: bool  # and not another run's, which this one starts from
 
     @classmethod
-    def find(cls, config: Config) -> "Earlier | None":
+    def find(cls, config: Config) -> "EarlierCheckpoint | None":
         options = config.checkpoint
         folder = Path(config.job.dump_folder).expanduser() / Path(options.folder).expanduser()
         try:
@@ -51,7 +51,7 @@ class Earlier:
         now = self.config.flat()
         return all((self.manifest.config.get(key) or None) == (now[key] or None) for key in keys)  # some keys are newer
 
-    def with_its_sources(self) -> Config:
+    def pinned_config(self) -> Config:
         """The config, with the revisions and the reader that the run began with."""
         model, data, saved = self.config.model, self.config.data, self.manifest
         if self.has_same_base and (revision := (saved.base_weights or {}).get("revision")):
@@ -77,15 +77,15 @@ class Earlier:
         return self.is_resumed and self._has_same(*_WEIGHTS_KEYS, *_NEW_TOKEN_KEYS, *path_keys)
 
     @property
-    def stands_in_for_base(self) -> bool:
+    def replaces_remote_base(self) -> bool:
         """A base that is in a folder here is read again, so that a change to it is noticed."""
         location = self.config.model.weights_location(self.config.checkpoint)
-        return self.has_same_base and bool(location) and not _is_here(location)
+        return self.has_same_base and bool(location) and not _exists_locally(location)
 
     @property
     def architecture(self) -> ModelArgs | None:
         try:
-            return self.manifest.model_args if self.stands_in_for_base else None
+            return self.manifest.model_args if self.replaces_remote_base else None
         except (KeyError, TypeError, UserError):
             return None
 
@@ -94,8 +94,8 @@ class Earlier:
         model = self.config.model
         location = model.tokenizer_path or model.weights_location(self.config.checkpoint) or model.hf_assets_path
         is_same = self.has_same_base and self._has_same("model.tokenizer_path")
-        return self.path / "tokenizer" if is_same and location and not _is_here(location) else None
+        return self.path / "tokenizer" if is_same and location and not _exists_locally(location) else None
 
 
-def _is_here(location: Any) -> bool:
+def _exists_locally(location: Any) -> bool:
     return Path(location).expanduser().exists()

@@ -31,12 +31,12 @@ class DamagedCheckpoint(UserError):
     def __init__(self, checkpoint: Path, fault: str) -> None:
         step = step_of(checkpoint) or 0
         earlier = [other for other in list_steps(checkpoint.parent) if other < step]
-        way_out = (
+        fix = (
             f"Go back to step-{earlier[-1]}, the one before; to resume, add --checkpoint.load_step {earlier[-1]}."
             if earlier
             else "There is no earlier one. Restore it from a copy, or move it away to start again."
         )
-        super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}. {way_out}")
+        super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}. {fix}")
 
 
 def step_of(checkpoint: Path) -> int | None:

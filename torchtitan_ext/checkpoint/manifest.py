@@ -164,8 +164,8 @@ class Checksums:
                 raise DamagedCheckpoint(self.checkpoint, f"{name} is missing")
             size, expected = (self.checkpoint / name).stat().st_size, sum(length for length, _ in segments)
             if size != expected:
-                verdict = "is truncated" if size < expected else "has grown"
-                raise DamagedCheckpoint(self.checkpoint, f"{name} {verdict}: it has {size} bytes, not {expected}")
+                fault = "is truncated" if size < expected else "has grown"
+                raise DamagedCheckpoint(self.checkpoint, f"{name} {fault}: it has {size} bytes, not {expected}")
 
     def check_segment(self, name: str, offset: int, content: bytes) -> None:
         if segment_of(content) != self._segments.get((name, offset)):

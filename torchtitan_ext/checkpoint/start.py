@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.checkpoint import migrations
-from torchtitan_ext.checkpoint.best import why_it_is_gone
+from torchtitan_ext.checkpoint.best import why_best_is_missing
 from torchtitan_ext.checkpoint.folder import DamagedCheckpoint, is_ours, list_steps, newest_checkpoint
 from torchtitan_ext.checkpoint.manifest import Best, Manifest, Progress, RunDescription
 from torchtitan_ext.checkpoint.reader import Checkpoint, SavedCheckpoint, open_checkpoint
@@ -134,12 +134,12 @@ class _Chooser:
             )
         self._take_state(checkpoint, excluded)
         self.start.is_own_run = True
-        self._take_best(saved, has_new_data="dataloader" in excluded)
+        self._restore_best(saved, has_new_data="dataloader" in excluded)
         changed = {key: value for key, value in self.now.config.items() if key in saved.config}
         if changes := _differences(saved.config, changed, [key for key in changed if not key.startswith("checkpoint")]):
             self.start.notices.append(f"Changed since step {saved.step}: {'; '.join(changes)}.")
 
-    def _take_best(self, saved: Manifest, has_new_data: bool) -> None:
+    def _restore_best(self, saved: Manifest, has_new_data: bool) -> None:
         start, is_validated = self.start, self.now.held_out is not None
         start.earlier_bests = list(saved.earlier_bests)
         if not saved.best:
@@ -155,7 +155,9 @@ class _Chooser:
         if has_new_data:  # it gets the whole patience
             best = replace(best, validations_since=0, has_stopped_the_run=False)
         if self.options.keep_best and best.step not in self.steps:
-            start.notices.append(f"checkpoint.keep_best keeps only a step that beats the best. {why_it_is_gone(best)}")
+            start.notices.append(
+                f"checkpoint.keep_best keeps only a step that beats the best. {why_best_is_missing(best)}"
+            )
         start.progress, start.held_out = replace(start.progress, best=best), start.held_out or saved.held_out
 
     def _keep_base(self, checkpoint: SavedCheckpoint) -> None:
@@ -173,8 +175,8 @@ class _Chooser:
                 return
         else:
             differences = _base_differences(saved.base_weights, now.base_weights or {})
-        way_out = f"Name the same base to resume, even if it is no longer there; {_NEW_FOLDER}"
-        _refuse(checkpoint, "other base weights", differences, way_out)
+        fix = f"Name the same base to resume, even if it is no longer there; {_NEW_FOLDER}"
+        _refuse(checkpoint, "other base weights", differences, fix)
 
     def _is_finished(self, saved: Manifest) -> bool:
         if saved.weights_only and (saved.best or {}).get("has_stopped_the_run"):
@@ -275,7 +277,7 @@ class _Chooser:
             start.progress = Progress(checkpoint.step, checkpoint.tokens_seen)
         if isinstance(checkpoint, SavedCheckpoint) and "dataloader" not in excluded:
             saved, now = checkpoint.manifest.data_identity, self.now.data_identity
-            way_out = (
+            fix = (
                 "Restore that to resume; to go on with the new data from its beginning, add "
                 f"--checkpoint.exclude_from_loading dataloader; {_NEW_FOLDER}"
             )
@@ -284,7 +286,7 @@ class _Chooser:
             if changed == ["the data's fingerprint"] and position and self.run.was_mended_after(position):
                 start.notices.append("The data has been mended beyond where the run stopped, so it goes on from there.")
             else:
-                _refuse(checkpoint, "other data", _differences(saved, now, changed), way_out)
+                _refuse(checkpoint, "other data", _differences(saved, now, changed), fix)
             start.progress = replace(start.progress, data_state=position)
         else:
             start.notices.append(f"The data starts from its beginning, not where {checkpoint.path} left it.")
@@ -338,6 +340,6 @@ def _differences(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterabl
     ]
 
 
-def _refuse(checkpoint: Checkpoint, what: str, differences: list[str], way_out: str) -> None:
+def _refuse(checkpoint: Checkpoint, what: str, differences: list[str], fix: str) -> None:
     if differences:
-        raise UserError(f"The checkpoint {checkpoint.path} was saved with {what}: {'; '.join(differences)}. {way_out}.")
+        raise UserError(f"The checkpoint {checkpoint.path} was saved with {what}: {'; '.join(differences)}. {fix}.")

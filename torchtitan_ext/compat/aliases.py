@@ -91,9 +91,12 @@ MODULES: dict[str, str | None] = {
 NAMES = {
     "any_model.mistakes:AbsentGradient": "any_model.absent_gradient:AbsentGradient",
     "any_model.mistakes:aten": "any_model.absent_gradient:aten",
+    "checkpoint.earlier:Earlier": "checkpoint.earlier:EarlierCheckpoint",
     "checkpoint.folder:best_step": "checkpoint.best:best_step",
     "checkpoint.keys:current_key": "models.torchtitan:current_key",
     "config.sections.model:FLAVOR_NAMES": "compat.llama:FLAVOR_NAMES",
+    "data.companions:Companions": "data.tokenization.side_files:SideFiles",
+    "data.companions:lasting_settings": "data.tokenization.side_files:settings_to_keep",
     "data.earlier_turns:examples_of": "data.readers:format_2_examples",
     "data.records:Number": "data.storage.json_values:Number",
     "distributed.layout:stage_layers": "parallel.stages:stage_layers",
@@ -129,6 +132,8 @@ NAMES = {
 
 # An attribute that a class has lost: its new name, or a function of the instance that gives it.
 MEMBERS = {
+    "checkpoint.earlier:EarlierCheckpoint.stands_in_for_base": "replaces_remote_base",
+    "checkpoint.earlier:EarlierCheckpoint.with_its_sources": "pinned_config",
     "config.sections.data:DataOptions.is_first_reader": "compat.readers:names_first_reader",
     "config.sections.model:ModelOptions.family": "compat.llama:options_family",
     "config.sections.model:ModelOptions.size": "compat.llama:options_size",

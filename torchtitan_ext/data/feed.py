@@ -33,7 +33,7 @@ _PATIENCE_SECONDS = 5  # of a save, to learn whether the next batch can be read
 
 
 @dataclass(frozen=True)
-class _Share:
+class _RankShare:
     """Which rows of a step are this rank's, and their shape."""
 
     rank: int
@@ -42,7 +42,7 @@ class _Share:
     seq_len: int
     padding_id: int
     packed: bool
-    names_examples: bool = False
+    has_example_ids: bool = False
 
     @property
     def rows_per_step(self) -> int:
@@ -53,7 +53,7 @@ class _Share:
         inputs = np.full((self.rows_per_rank, self.seq_len), self.padding_id, dtype=np.int64)
         labels = np.full_like(inputs, IGNORED_LABEL)
         positions = np.broadcast_to(np.arange(self.seq_len), inputs.shape).copy()
-        ids = np.zeros_like(inputs) if self.names_examples else None
+        ids = np.zeros_like(inputs) if self.has_example_ids else None
         first = self.rank * self.rows_per_rank
         for index, row in enumerate(rows[first : first + self.rows_per_rank]):
             start = 0
@@ -68,7 +68,7 @@ class _Share:
         return Batch(
             inputs=torch.from_numpy(inputs),
             labels=torch.from_numpy(labels),
-            positions=torch.from_numpy(positions) if self.packed or self.names_examples else None,
+            positions=torch.from_numpy(positions) if self.packed or self.has_example_ids else None,
             trained_tokens=sum(int(np.count_nonzero(run.trained[1:])) for row in rows for run in row),
             source=source,
             example_ids=None if ids is None else torch.from_numpy(ids),
@@ -86,7 +86,7 @@ class Feed:
     _position: Position
     _upcoming: Future[tuple[Batch, Position]] | None
 
-    def __init__(self, order: Order, share: _Share, settings: dict[str, str | int | bool]) -> None:
+    def __init__(self, order: Order, share: _RankShare, settings: dict[str, str | int | bool]) -> None:
         self._order, self._share, self._settings = order, share, settings
         self._closed = threading.Event()
         self._worker = ThreadPoolExecutor(1, "feed", initializer=hub.abandoned.set, initargs=(self._closed,))
@@ -153,7 +153,7 @@ class HeldOut:
     """The held-out batches: the same ones at each iteration, and as many on every rank."""
 
     order: Order
-    share: _Share
+    share: _RankShare
     max_batches: int | None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -205,7 +205,7 @@ def open_feed(
     }
     if options.parse_special_tokens:
         settings["data.parse_special_tokens"] = True
-    share = _Share(
+    share = _RankShare(
         rank, ranks, global_batch_size // ranks, seq_len, tokenizer.padding_id, order.packed, options.has_pairs
     )
     return Feed(order, share, settings)
@@ -225,5 +225,5 @@ def open_validation(
 ) -> HeldOut:
     """Open the held-out data. A batch's `trained_tokens` counts that batch on all ranks."""
     order = open_held_out(options, validation, tokenizer, seq_len, seed, datasets)
-    share = _Share(rank, ranks, local_batch_size, seq_len, tokenizer.padding_id, order.packed, options.has_pairs)
+    share = _RankShare(rank, ranks, local_batch_size, seq_len, tokenizer.padding_id, order.packed, options.has_pairs)
     return HeldOut(order, share, None if validation.steps == -1 else validation.steps)

@@ -43,7 +43,7 @@ def open_training(
         name: _open(part, tokenizer, seq_len, seed, datasets, ratio, purpose, checks_all)
         for name, part in options.parts.items()
     }
-    return _as_one(parts, options)
+    return _mixed(parts, options)
 
 
 def open_held_out(
@@ -62,10 +62,10 @@ def open_held_out(
         name: _open(part, tokenizer, seq_len, seed, datasets, ratio, Purpose(is_held_out=True), checks_all)
         for name, part in (own or options).parts.items()
     }
-    return _as_one(parts, own or options)
+    return _mixed(parts, own or options)
 
 
-def _as_one(parts: dict[str, Order], options: DataOptions) -> Order:
+def _mixed(parts: dict[str, Order], options: DataOptions) -> Order:
     if not options.mix:
         return parts[""]
     return Mix(parts, {name: entry.weight for name, entry in zip(parts, options.mix, strict=True)})
@@ -109,11 +109,11 @@ def _open(
         logger.warning(
             "data.chat_template_kwargs: %s has no effect, since the chat template does not read it.", variable
         )
-    records = _side(dataset.records, split_ratio, held_out) if split_ratio else dataset.records
+    records = _split_rows(dataset.records, split_ratio, held_out) if split_ratio else dataset.records
     kind = reader.pairs if options.has_pairs else reader.examples
     examples = kind(track(records, "Tokenizing rows"), chat, options, seq_len)
     if not examples:
-        raise _nothing_left(name, examples.tally, "validation.seq_len" if held_out else "training.seq_len")
+        raise _no_examples_error(name, examples.tally, "validation.seq_len" if held_out else "training.seq_len")
     if losses := examples.tally.losses():
         logger.warning("Of the %s rows of %s: %s.", f"{examples.tally.rows:,}", name, "; ".join(losses))
     examples.tally.account.warn(name)
@@ -144,12 +144,12 @@ def _survey(corpus: Corpus, checks_all: bool) -> None:
     corpus.account.warns_at_once = True
 
 
-def _side(records: Iterable[Record], ratio: float, held_out: bool) -> Iterator[Record]:
+def _split_rows(records: Iterable[Record], ratio: float, held_out: bool) -> Iterator[Record]:
     # Multiples of the golden ratio spread evenly over a file of any length, and fall in step with no pattern in it.
     return (record for index, record in enumerate(records) if (index * _GOLDEN_RATIO % 1 < ratio) == held_out)
 
 
-def _nothing_left(name: str, tally: Tally, length_key: str) -> UserError:
+def _no_examples_error(name: str, tally: Tally, length_key: str) -> UserError:
     if not tally.rows:
         return UserError(f"There are no rows in {name}. Check dataset_path.")
     tally.account.warn(name)

@@ -18,7 +18,7 @@ class Run:
 
     tokens: np.ndarray
     trained: np.ndarray  # for each token, whether the model learns to predict it
-    straddles: bool = False  # one token holds both the end of a prompt and the beginning of its response
+    has_boundary_token: bool = False  # one token holds both the end of a prompt and the beginning of its response
 
     @property
     def id(self) -> int:

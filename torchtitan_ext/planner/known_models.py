@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.earlier import Earlier
+from torchtitan_ext.checkpoint.earlier import EarlierCheckpoint
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import all_families, outside_families
@@ -14,7 +14,7 @@ from torchtitan_ext.models.source import architecture, tokenizer_location
 
 def model_to_plan(config: Config) -> ModelArgs:
     """Only a hub model that is neither cached nor well known has its config.json fetched."""
-    if (earlier := Earlier.find(config)) and earlier.architecture:
+    if (earlier := EarlierCheckpoint.find(config)) and earlier.architecture:
         return earlier.architecture
     model = config.model
     if not (model.new_tokens or model.new_special_tokens):

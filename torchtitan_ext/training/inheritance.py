@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from torchtitan_ext.checkpoint.earlier import Earlier
+from torchtitan_ext.checkpoint.earlier import EarlierCheckpoint
 from torchtitan_ext.checkpoint.folder import is_ours, newest_checkpoint
 from torchtitan_ext.checkpoint.manifest import read_manifest
 from torchtitan_ext.config.config import Config
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_tokenizer(
-    config: Config, earlier: Earlier | None = None, warns: bool = True
+    config: Config, earlier: EarlierCheckpoint | None = None, warns: bool = True
 ) -> tuple[Tokenizer, Sequence[int]]:
     """The tokenizer, and the ids of the tokens that the base model has not been trained on."""
     reader = reader_for(config.data)
@@ -54,16 +54,16 @@ def open_tokenizer(
     return tokenizer, [token for token in gained if token in named or token in stage.trained_token_ids]
 
 
-def new_token_ids(config: Config, earlier: Earlier | None) -> Sequence[int]:
+def new_token_ids(config: Config, earlier: EarlierCheckpoint | None) -> Sequence[int]:
     """The ids that `open_tokenizer` gives. A plan needs no tokenizer unless there may be some, so it opens none."""
-    config = earlier.with_its_sources() if earlier else config
+    config = earlier.pinned_config() if earlier else config
     stage = _earlier_stage(config, earlier)
     if config.model.new_tokens or config.model.new_special_tokens or (stage and stage.trained_token_ids):
         return open_tokenizer(config, earlier, warns=False)[1]
     return ()
 
 
-def _earlier_stage(config: Config, earlier: Earlier | None) -> EarlierStage | None:
+def _earlier_stage(config: Config, earlier: EarlierCheckpoint | None) -> EarlierStage | None:
     options = config.checkpoint
     if options.initial_load_path and not options.initial_load_in_hf:
         try:  # a resumed run has it all in its own checkpoint, and the first may be gone

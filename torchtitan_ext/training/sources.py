@@ -4,14 +4,14 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchtitan_ext.checkpoint.earlier import Earlier
+from torchtitan_ext.checkpoint.earlier import EarlierCheckpoint
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.datasets import hub_name
 from torchtitan_ext.data.readers import Reader, reader_for
 from torchtitan_ext.data.storage.hub import current_revision
-from torchtitan_ext.data.tokenization.side_files import lasting_settings
+from torchtitan_ext.data.tokenization.side_files import settings_to_keep
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.extension import outside_datasets
 from torchtitan_ext.models.args import ModelArgs
@@ -35,8 +35,8 @@ class Sources:
 
     @classmethod
     def open(cls, config: Config) -> "Sources":
-        earlier = Earlier.find(config)
-        config = _with_data_pinned(earlier.with_its_sources() if earlier else config)
+        earlier = EarlierCheckpoint.find(config)
+        config = _with_data_pinned(earlier.pinned_config() if earlier else config)
         reader = reader_for(config.data)
         if reader is not Reader and "data.reader_version" not in config.given_keys:
             logger.info(f"This run began with data.reader_version {reader.version}, and keeps it for the same data.")
@@ -52,7 +52,7 @@ class Sources:
             base = architecture(config.model, config.checkpoint, *vocabulary, outside_families(config))
             args = base.with_new_tokens(new_ids)
             tokenizer = _with_the_models_settings(tokenizer, config)
-        stands_in = earlier is not None and earlier.stands_in_for_base
+        stands_in = earlier is not None and earlier.replaces_remote_base
         decisions = earlier.decisions if earlier else None
         return cls(config, replace(tokenizer, model_vocab_size=args.vocab_size), args, stands_in, decisions)
 
@@ -83,6 +83,6 @@ def _with_the_models_settings(tokenizer: Tokenizer, config: Config) -> Tokenizer
     """The tokenizer may come from another model's folder, whose settings an export must not take."""
     companions = replace(tokenizer.companions, model_settings={})
     if files := model_files(config.model, config.checkpoint):
-        model, generation = (lasting_settings(files.find(name)) for name in ("config.json", "generation_config.json"))
+        model, generation = (settings_to_keep(files.find(name)) for name in ("config.json", "generation_config.json"))
         companions = replace(companions, model_settings=model, generation_settings=generation)
     return replace(tokenizer, companions=companions)

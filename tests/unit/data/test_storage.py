@@ -16,7 +16,7 @@ from torchtitan_ext.data.opening import open_training
 from torchtitan_ext.data.storage import tables
 
 BYTES = make_tokenizer("bytes")
-LOSSES = {tables.PADDED, tables.ONE_ORDER, tables.WholeFloat.remark, tables.Respelled.remark}
+LOSSES = {tables.PADDED, tables.ONE_ORDER, tables.WholeFloat.remark, tables.Reformatted.remark}
 
 
 def as_json_text(rows):

@@ -22,39 +22,39 @@ def render_examples(chats: Sequence[Chat], format: ChatFormat, max_tokens: int) 
     examples: dict[int, list[Rendered]] = {}
     for own_format in dict.fromkeys(map(format.for_chat, chats)):
         own = {n: own_format.adapted(chat) for n, chat in enumerate(chats) if format.for_chat(chat) is own_format}
-        examples |= zip(own, _render_alike(list(own.values()), own_format, max_tokens), strict=True)
+        examples |= zip(own, _render_with_one_template(list(own.values()), own_format, max_tokens), strict=True)
     return [examples[number] for number in range(len(chats))]
 
 
-def _render_alike(chats: Sequence[Chat], format: ChatFormat, max_tokens: int) -> Iterator[list[Rendered]]:
+def _render_with_one_template(chats: Sequence[Chat], format: ChatFormat, max_tokens: int) -> Iterator[list[Rendered]]:
     """The examples of conversations that all take the same one of the tokenizer's templates."""
-    plain, typed = zip(*map(format.hiding_typed, chats), strict=True)
-    wholes = _wholes(plain, format)
+    plain, typed = zip(*map(format.mask_typed_tokens, chats), strict=True)
+    wholes = _render_whole(plain, format)
     prompts = format.prompts(
-        [_within_reach(*each, format, max_tokens) for each in zip(plain, wholes, typed, strict=True)]
+        [_up_to_max_tokens(*each, format, max_tokens) for each in zip(plain, wholes, typed, strict=True)]
     )
     for chat, hidden, has_typed, whole, own_prompts in zip(chats, plain, typed, wholes, prompts, strict=True):
         remarks = format.remarks_on_prompts(chat)
         cut = [replace(each, remarks=[*each.remarks, *remarks]) for each in _cut(hidden, whole, own_prompts, format)]
-        yield list(map(format.showing_typed, cut)) if has_typed else cut
+        yield list(map(format.restore_typed_tokens, cut)) if has_typed else cut
 
 
-def _within_reach(chat: Chat, whole: Rendered | None, has_typed: bool, format: ChatFormat, max_tokens: int) -> Chat:
+def _up_to_max_tokens(chat: Chat, whole: Rendered | None, has_typed: bool, format: ChatFormat, max_tokens: int) -> Chat:
     """The chat up to the cut at `max_tokens`. The prompts of all its turns would grow with the square of its length."""
     if whole is None or len(whole.spans) <= _FEW_RESPONSES:
         return chat
-    (run,) = format.encode([format.showing_typed(whole) if has_typed else whole])
+    (run,) = format.encode([format.restore_typed_tokens(whole) if has_typed else whole])
     begun = np.count_nonzero(np.diff(run.trained[:max_tokens].astype(np.int8), prepend=0) > 0)
     return chat.with_messages(chat.messages[: min(sorted(whole.spans)[begun:], default=None)])
 
 
-def _wholes(chats: Sequence[Chat], format: ChatFormat) -> list[Rendered | None]:
+def _render_whole(chats: Sequence[Chat], format: ChatFormat) -> list[Rendered | None]:
     """Each conversation rendered whole, or None where the template drops earlier responses altogether."""
     try:
         return [*format.render_all(chats)]
     except ResponsesLost:
         if len(chats) > 1:
-            return [whole for chat in chats for whole in _wholes([chat], format)]
+            return [whole for chat in chats for whole in _render_whole([chat], format)]
         if _trained(chats[0]) == [len(chats[0].messages) - 1]:
             raise
         return [None]
@@ -78,12 +78,12 @@ def _cut(chat: Chat, whole: Rendered | None, prompts: Mapping[int, str], format:
         if whole and last in moved:  # even at the end it has another prompt, so the two are joined
             examples.append(format.after_prompt(as_context(chat, later), whole, prompts[last]))
         if _trained(rest) or (whole and last not in moved):  # the second has the remarks on what follows
-            (rendered,) = _wholes([rest], format)
+            (rendered,) = _render_whole([rest], format)
             examples += _cut(rest, rendered, prompts, format)
         if not later:
             return examples
         chat = ending_with(chat, later)
-        (whole,) = _wholes([chat], format)
+        (whole,) = _render_whole([chat], format)
 
 
 def _is_out_of_place(turn: int, whole: Rendered, prompt: str | None, as_last: Rendered) -> bool:

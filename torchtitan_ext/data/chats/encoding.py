@@ -54,19 +54,19 @@ class ChatEncoder:
         self._tokenizer, self._added = tokenizer, tokenizer.pipeline.get_added_tokens_decoder()
         self._typed = re.compile(self._stand_in(r"typed(\d+)"))
 
-    def hiding_typed(self, chat: Chat) -> tuple[Chat, bool]:
+    def mask_typed_tokens(self, chat: Chat) -> tuple[Chat, bool]:
         if not any(map(self._tokenizer.spells_out_a_token, chat.texts())):
             return chat, False
         return chat.with_texts(partial(self._swap_special, kind="typed")), True
 
-    def showing_typed(self, rendered: Rendered) -> Rendered:
-        """Undoes `hiding_typed`, so that the typed tokens are encoded as their letters."""
+    def restore_typed_tokens(self, rendered: Rendered) -> Rendered:
+        """Undoes `mask_typed_tokens`, so that the typed tokens are encoded as their letters."""
         text, spans = self._aliased_with_spans(rendered.text, rendered.trained_spans)
         return Rendered(text, spans, True, [*rendered.remarks, SPELLED_OUT], rendered.by_message)
 
     def as_document(self, text: str) -> Rendered:
         """The text between BOS and EOS, with no template."""
-        chat, has_typed = self.hiding_typed(Chat([Message("", text)]))
+        chat, has_typed = self.mask_typed_tokens(Chat([Message("", text)]))
         bos, eos = (self._tokenizer.named_tokens.get(role, "") for role in ("bos_token", "eos_token"))
         text = bos + chat.messages[0].content + eos
         text = self._aliased(text) if has_typed else text
@@ -138,10 +138,10 @@ class ChatEncoder:
 
 def _overlapping(encoding: tokenizers.Encoding, spans: Sequence[Span]) -> tuple[np.ndarray, bool]:
     """For each token, whether any of its characters is in a span; and whether one reaches into a span from before."""
-    mask, straddles = np.zeros(len(encoding), dtype=bool), False
+    mask, has_boundary_token = np.zeros(len(encoding), dtype=bool), False
     offsets = encoding.offsets
     for start, stop in spans:
         first = bisect_right(offsets, start, key=itemgetter(1))
         mask[first : bisect_left(offsets, stop, key=itemgetter(0))] = True
-        straddles |= first < len(offsets) and offsets[first][0] < start
-    return mask, straddles
+        has_boundary_token |= first < len(offsets) and offsets[first][0] < start
+    return mask, has_boundary_token

@@ -182,7 +182,7 @@ class ChatFormat(ChatEncoder):
         return [*(remark for each in by_message.values() for remark in each), *own._omissions.of_variables(chat, text)]
 
     def _as_prompt(self, chat: Chat) -> Rendered:
-        chat, has_typed = self.hiding_typed(chat)
+        chat, has_typed = self.mask_typed_tokens(chat)
         text = self._fill(chat, as_prompt=True)
         return Rendered(self._aliased(text) if has_typed else text, [], has_typed)
 
@@ -242,10 +242,13 @@ class ChatFormat(ChatEncoder):
 
     def render_all(self, chats: Sequence[Chat]) -> list[Rendered]:
         """The chats share one call of the sandbox, whose round trip takes longer than a short conversation."""
-        hidden = list(map(self.hiding_typed, chats))
+        hidden = list(map(self.mask_typed_tokens, chats))
         forms = [[chat, *self._outlines(chat)] for chat, _ in hidden]
         texts = iter(self._run_template([self._variables(form) for own in forms for form in own]))
-        return [self._marked(*each, *islice(texts, len(own))) for each, own in zip(hidden, forms, strict=True)]
+        return [
+            self._with_responses_marked(*each, *islice(texts, len(own)))
+            for each, own in zip(hidden, forms, strict=True)
+        ]
 
     def _run_template(self, calls: Sequence[sandbox.Variables]) -> list[str]:
         return sandbox.render(self._template, calls, self._advice)
@@ -264,7 +267,7 @@ class ChatFormat(ChatEncoder):
             # Without a response's other keys, it shows where the template begins to write what they hold.
             yield chat.with_messages([Message(m.role, response) if _is_response(m) else m for m in messages])
 
-    def _marked(self, chat: Chat, has_typed: bool, text: str, *outlines: str) -> Rendered:
+    def _with_responses_marked(self, chat: Chat, has_typed: bool, text: str, *outlines: str) -> Rendered:
         gaps, (*before, after) = outlines[0].split(self._response), outlines[-1].split(self._response)
         prompts = [*(gap.removesuffix(self._opening(chat)) for gap in before), after]
         responses = {index: message.content for index, message in enumerate(chat.messages) if _is_response(message)}
@@ -276,7 +279,7 @@ class ChatFormat(ChatEncoder):
             *self._omissions.of_variables(chat, text),
         ]
         rendered = Rendered(text, spans, False, remarks, by_message, by_index)
-        return self.showing_typed(rendered) if has_typed else rendered
+        return self.restore_typed_tokens(rendered) if has_typed else rendered
 
     def _find_calls(self, chat: Chat, text: str) -> dict[int, Span]:
         """The trained turns that call tools, if the template shows that they do."""

@@ -13,7 +13,7 @@ from torchtitan_ext.data.rows.messages import Chat, Message, texts_in
 from torchtitan_ext.data.storage.json_values import is_empty
 from torchtitan_ext.errors import UserError, quoted
 
-_BOOKKEEPING = {"tool": ("tool_call_id", "name")}  # it says which call a result answers, as their order does
+_CALL_ID_KEYS = {"tool": ("tool_call_id", "name")}  # it says which call a result answers, as their order does
 _TO_KEEP_IT = "To keep it, set data.chat_template to `{}`, or to a template of your own"
 _NO_CALLS = "the chat template does not show tool calls, so a turn that has one is not trained"
 
@@ -43,12 +43,12 @@ class Omissions:
         """`recommended` names the template that the remarks advise in place of this one."""
         self._advice = _TO_KEEP_IT.format(recommended)
         self._words, self._fill, self._stand_in = set(re.findall(r"\w+", source)), fill, stand_in
-        self._without_a_place = functools.lru_cache(maxsize=1024)(self._probe)
+        self._never_rendered = functools.lru_cache(maxsize=1024)(self._probe)
 
     def find(self, messages: Sequence[Message], text: str, spans: Mapping[int, Span]) -> dict[int, list[str]]:
         """Both the remarks and the trained `spans` are by the message's index."""
         shape = tuple((m.role, tuple(k for k, value in m.extras.items() if isinstance(value, str))) for m in messages)
-        without_a_place, result = self._without_a_place(shape), _Result(text)
+        never_rendered, result = self._never_rendered(shape), _Result(text)
         found, unshown = defaultdict(list), set()
         for index, message in enumerate(messages):
             if message.is_accounted_for:
@@ -65,13 +65,13 @@ class Omissions:
             elif not all(map((response or result).has, texts_in(message.calls))):
                 found[index].append(f"the chat template leaves out a part of a tool call. {self._advice}")
             for key, value in {"content": "" if response else message.content, **message.extras}.items():
-                is_bookkeeping = key == "tool_calls" or key in _BOOKKEEPING.get(message.role, ())
-                if is_empty(value) or is_bookkeeping or str(key).strip().lower() in MARKS:
+                identifies_a_call = key == "tool_calls" or key in _CALL_ID_KEYS.get(message.role, ())
+                if is_empty(value) or identifies_a_call or str(key).strip().lower() in MARKS:
                     continue
                 remark = _remark(key, message.role, self._advice)
                 if remark in unshown and not response:  # a search that fails reads the whole text
                     continue
-                has_place = (index, key) not in without_a_place if isinstance(value, str) else key in self._words
+                has_place = (index, key) not in never_rendered if isinstance(value, str) else key in self._words
                 if not (has_place and all(map(result.has, texts_in(value)))):
                     found[index].append(remark)
                     unshown.add(remark)

@@ -13,10 +13,10 @@ from torchtitan_ext.data.storage.json_values import decoded
 from torchtitan_ext.data.storage.records import Record, lower_keys
 from torchtitan_ext.errors import quoted
 
-_NEVER_TEXT = ("messages", "tools", "history", "chat_template_kwargs")
+_STRUCTURED_PARTS = ("messages", "tools", "history", "chat_template_kwargs")
 _SPEAKERS = "system|user|human|assistant|gpt|function_call|tool_call"
 _PRINTED_MESSAGES = re.compile(rf"\[?\{{(?='\w+': ).*?'(?:role|from)': '(?:{_SPEAKERS})'", re.DOTALL)
-_TEXT_ALONE = (
+_MESSAGES_AS_TEXT = (
     "the column {} holds messages as text, and is trained as that text. To have them read as messages, give both the "
     "prompt and the completion as lists of messages"
 )
@@ -26,7 +26,7 @@ def with_json_cells(record: Record, column_map: Mapping[str, str], may_be_messag
     """The row with JSON in the place of each structure that Python has printed, in the columns that expect one."""
     columns, _ = find_columns(record, column_map)
     fields = {name: _messages_as_json(record, name) for name in may_be_messages if name in record.fields}
-    for name in (columns.get(part, part) for part in _NEVER_TEXT):
+    for name in (columns.get(part, part) for part in _STRUCTURED_PARTS):
         if isinstance(text := record.fields.get(name), str) and text.startswith(("[", "{")):
             fields[name] = _printed_as_json(text) or _messages_as_json(record, name)
     return replace(record, fields=record.fields | fields)
@@ -72,4 +72,4 @@ def with_message_lists(record: Record, columns: Mapping[str, str]) -> tuple[Reco
     lists = {name: found for name in texts if isinstance(found := as_messages(_messages_as_json(record, name)), list)}
     if all(isinstance(lists.get(name, record.fields[name]), list) for name in names):
         return replace(record, fields=record.fields | lists), []
-    return record, [_TEXT_ALONE.format(quoted(name)) for name in lists]
+    return record, [_MESSAGES_AS_TEXT.format(quoted(name)) for name in lists]

@@ -11,7 +11,7 @@ from torchtitan_ext.data.rows.messages import Chat, Message, map_texts
 from torchtitan_ext.data.rows.tool_calls import ARGUMENT_KEYS, are_listed_in, is_padded, read_calls, read_tools, wrapped
 from torchtitan_ext.data.storage.json_values import JSON_DECODER, Number, decoded, is_empty
 from torchtitan_ext.data.storage.records import Record, lower_keys
-from torchtitan_ext.data.storage.tables import Respelled, Struct, WholeFloat, doubts, restored_row
+from torchtitan_ext.data.storage.tables import Reformatted, Struct, WholeFloat, restored_row, table_remarks
 from torchtitan_ext.errors import quoted
 
 # The names that are recognised without `data.columns`, by the part that the column plays.
@@ -35,7 +35,7 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call
 _CALL_KEYS = ("tool_calls", "function_call")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_VERDICTS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
+_KTO_LABELS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
 _TWO_TURNS = (
     "a response follows another message of the assistant's, so a stop token comes between them. "
     "Put a turn's text and all of its calls in one message"
@@ -153,7 +153,7 @@ class Conversation:
         return self._text(self._take(part), self._columns[part]) if part in self._columns else ""
 
     def _text(self, value: Any, name: str) -> str:
-        self.remarks += [value.remark] if isinstance(value, Respelled) else []
+        self.remarks += [value.remark] if isinstance(value, Reformatted) else []
         return self._record.text(value, name)
 
     def _turns(self) -> list[Message]:
@@ -213,14 +213,14 @@ class Conversation:
                     f'this row has "{column}", but only text can be trained, and its answer would be learnt without '
                     "that. Remove such rows, or the column if the answers do not depend on it."
                 )
-        for column in _VERDICTS:
-            verdict = str(self.unread.get(column)).lower()
-            if verdict == "false":
+        for column in _KTO_LABELS:
+            label = str(self.unread.get(column)).lower()
+            if label == "false":
                 raise self._record.error(
                     f'this row has "{column}": false, which marks a response to avoid, and here it would be taught. '
                     "Keep only the rows in which it is true, or remove the column if it means something else."
                 )
-            if verdict == "true":
+            if label == "true":
                 del self.unread[column]
 
     def _take_messages(self, part: str) -> list[Message]:
@@ -322,7 +322,7 @@ class Conversation:
 
     def _checked(self, value: Any, name: str, has_own_order: bool = False) -> Any:
         """With its numbers as numbers."""
-        self.remarks += doubts(value, has_own_order)
+        self.remarks += table_remarks(value, has_own_order)
         record = self._record
         return map_texts(value, lambda x: json.loads(x[:1000]) if isinstance(x, Number) else record.text(x, name))
 

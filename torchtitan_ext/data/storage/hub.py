@@ -71,7 +71,7 @@ def hub_shards(
         else:
             dataset = datasets.load_dataset(name, config, split=split, streaming=True, revision=revision)
     except Exception as error:  # the errors of datasets, fsspec, pyarrow and the HTTP client share no base
-        raise _explained(name, error) from None
+        raise _as_user_error(name, error) from None
     types = {field.name: field.type for field in dataset.features.arrow_schema} if dataset.features else {}
 
     def read(shard: int) -> Iterator[Record]:
@@ -93,10 +93,10 @@ def _through_outages(name: str, open_rows: Callable[[], Iterator[Any]]) -> Itera
             return
         except Exception as error:
             if (outage := _outage(error)) is None or (seconds := next(pauses, None)) is None:
-                raise _explained(name, error) from None
+                raise _as_user_error(name, error) from None
             logger.warning("The hub does not serve %s (%s). Trying again in %g s.", name, outage, seconds)
             if abandoned.get(threading.Event()).wait(seconds):
-                raise _explained(name, error) from None
+                raise _as_user_error(name, error) from None
 
 
 def _outage(error: BaseException | None) -> str | None:
@@ -111,7 +111,7 @@ def _outage(error: BaseException | None) -> str | None:
     return None
 
 
-def _explained(name: str, error: Exception) -> UserError:
+def _as_user_error(name: str, error: Exception) -> UserError:
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:

@@ -14,12 +14,14 @@ _TRAINING_WORDS = {"train", "training"}
 _HELD_OUT_WORDS = {"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"}
 
 # No one would expect these to be trained on, so they are named without a warning.
-_A_RUNS = "written by a run"
+_RUN_OUTPUT = "written by a run"
 _DESCRIPTIVE = "not data"
 _DESCRIPTIVE_NAME = re.compile(r"(readme|licen[sc]e)(\.(?!txt)\w+)?", re.IGNORECASE)
-_OF_DATASETS = re.compile(r"dataset_(info|infos|dict)\.json")
-_OF_SAVE_TO_DISK = re.compile(r"state\.json|cache-\w+\.arrow")
-_OF_A_RUN = re.compile(r"config\.json|metrics(\.\d+)?\.jsonl|tb|wandb|huggingface|profile_traces|memory_snapshot")
+_DATASETS_METADATA = re.compile(r"dataset_(info|infos|dict)\.json")
+_SAVE_TO_DISK_METADATA = re.compile(r"state\.json|cache-\w+\.arrow")
+_RUN_OUTPUT_NAME = re.compile(
+    r"config\.json|metrics(\.\d+)?\.jsonl|tb|wandb|huggingface|profile_traces|memory_snapshot"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Selection:
 def select_files(location: str, suffixes: Collection[str], purpose: Purpose) -> Selection:
     folder, found = Path(location).expanduser(), find_files(location, suffixes)
     if not folder.is_dir():
-        return _of_a_glob(location, found, purpose)
+        return _glob_selection(location, found, purpose)
 
     reasons = dict(_never_data(folder, suffixes))
     files = [file for file in found if not any(path in reasons for path in (file, *file.parents))]
@@ -51,7 +53,7 @@ def select_files(location: str, suffixes: Collection[str], purpose: Purpose) -> 
     if not selection.files:
         raise UserError(f"The folder {folder} has no data: {'; '.join(_by_reason(folder, reasons))}.")
 
-    harmless = {path: reason for path, reason in reasons.items() if reason in (_A_RUNS, _DESCRIPTIVE)}
+    harmless = {path: reason for path, reason in reasons.items() if reason in (_RUN_OUTPUT, _DESCRIPTIVE)}
     names = [file.relative_to(folder) for file in selection.files]
     selection.notes = [f"Reading {len(names):,} file(s) in {folder}: {first_few(names)}."]
     selection.notes += [f"Passing over {line}." for line in _by_reason(folder, harmless)]
@@ -60,7 +62,7 @@ def select_files(location: str, suffixes: Collection[str], purpose: Purpose) -> 
     return selection
 
 
-def _of_a_glob(location: str, files: list[Path], purpose: Purpose) -> Selection:
+def _glob_selection(location: str, files: list[Path], purpose: Purpose) -> Selection:
     """It says exactly what is meant, so all of it is read."""
     if len(files) == 1:
         return Selection(files)
@@ -74,21 +76,23 @@ def _of_a_glob(location: str, files: list[Path], purpose: Purpose) -> Selection:
 def _never_data(folder: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, str]]:
     """Files, and whole subfolders."""
     for root, subfolders, names in os.walk(folder):
-        parent, is_a_runs = Path(root), _is_a_dump_folder(Path(root))
-        if {"manifest.json", "checksums.json"} <= set(names) or (is_a_runs and parent != folder):
+        parent, is_dump_folder = Path(root), _is_a_dump_folder(Path(root))
+        if {"manifest.json", "checksums.json"} <= set(names) or (is_dump_folder and parent != folder):
             subfolders.clear()
-            yield parent, _A_RUNS
+            yield parent, _RUN_OUTPUT
             continue
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         for name in sorted((*subfolders, *names)):
             path = parent / name
-            if is_a_runs and _OF_A_RUN.fullmatch(name):
+            if is_dump_folder and _RUN_OUTPUT_NAME.fullmatch(name):
                 subfolders[:] = [other for other in subfolders if other != name]
-                yield path, _A_RUNS
+                yield path, _RUN_OUTPUT
             elif path.is_dir():
                 if path.is_symlink():
                     yield path, "linked folders, which are not followed"
-            elif _OF_DATASETS.fullmatch(name) or ("dataset_info.json" in names and _OF_SAVE_TO_DISK.fullmatch(name)):
+            elif _DATASETS_METADATA.fullmatch(name) or (
+                "dataset_info.json" in names and _SAVE_TO_DISK_METADATA.fullmatch(name)
+            ):
                 yield path, _DESCRIPTIVE
             elif name.startswith("."):
                 if format_suffix(path) in suffixes and not name.startswith("._"):

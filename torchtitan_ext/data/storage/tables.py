@@ -14,14 +14,12 @@ import numpy as np
 
 from torchtitan_ext.data.storage.json_values import Number, decoded
 
-_TO_BE_EXACT = "To train it exactly, save the rows as JSON Lines, or the column as JSON text"
+_ADVICE = "To train it exactly, save the rows as JSON Lines, or the column as JSON text"
 PADDED = (
     "a table has padded tools or arguments with null for other rows' keys. Every such null is left out, even one "
-    f"that was meant, and the keys are in the table's order. {_TO_BE_EXACT}"
+    f"that was meant, and the keys are in the table's order. {_ADVICE}"
 )
-ONE_ORDER = (
-    f"the table has one order of keys for all rows, so those of a tool or a call may be reordered. {_TO_BE_EXACT}"
-)
+ONE_ORDER = f"the table has one order of keys for all rows, so those of a tool or a call may be reordered. {_ADVICE}"
 
 
 class Struct(dict[str, Any]):
@@ -30,14 +28,14 @@ class Struct(dict[str, Any]):
     was_padded = False
 
 
-class Respelled(str):
+class Reformatted(str):
     """A value whose spelling the table has not kept."""
 
-    remark = f"the table holds a date or a time without its spelling, so it is trained in ISO form. {_TO_BE_EXACT}"
+    remark = f"the table holds a date or a time without its spelling, so it is trained in ISO form. {_ADVICE}"
 
 
-class WholeFloat(Respelled, Number):
-    remark = f"the table cannot tell 3 from 3.0, so a whole number is trained without its point. {_TO_BE_EXACT}"
+class WholeFloat(Reformatted, Number):
+    remark = f"the table cannot tell 3 from 3.0, so a whole number is trained without its point. {_ADVICE}"
 
 
 def restored_row(row: Mapping[str, Any], types: Mapping[str, Any], is_decoded: bool = False) -> dict[str, Any]:
@@ -73,13 +71,13 @@ def _scalar(value: Any, kind: Any) -> Any:
     if isinstance(value, datetime) and value.timetz() == time():  # Arrow reads "2024-05-01" as its midnight
         value = value.date()
     if isinstance(value, date | time):
-        return Respelled(value.isoformat())
+        return Reformatted(value.isoformat())
     return Number(value) if isinstance(value, Decimal) else value
 
 
-def doubts(value: Any, has_own_order: bool = False) -> Iterator[str]:
+def table_remarks(value: Any, has_own_order: bool = False) -> Iterator[str]:
     """The remarks on what a table has not kept of `value`. Rows differ in how they order arguments and properties."""
-    if isinstance(value, Respelled):
+    if isinstance(value, Reformatted):
         yield value.remark
     elif isinstance(value, Struct) and (value.was_padded or (has_own_order and len(value) > 1)):
         yield PADDED if value.was_padded else ONE_ORDER
@@ -87,7 +85,7 @@ def doubts(value: Any, has_own_order: bool = False) -> Iterator[str]:
         for key, item in value.items():
             if key == "properties" and isinstance(item, Struct) and len(item) > 1 and not item.was_padded:
                 yield ONE_ORDER
-            yield from doubts(item, has_own_order or key == "arguments")
+            yield from table_remarks(item, has_own_order or key == "arguments")
     elif isinstance(value, list):
         for item in value:
-            yield from doubts(item, has_own_order)
+            yield from table_remarks(item, has_own_order)

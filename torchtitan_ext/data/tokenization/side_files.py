@@ -19,16 +19,16 @@ _STALE_KEYS = {
 
 
 @dataclass(frozen=True)
-class Companions:
+class SideFiles:
     tokenizer_settings: dict[str, Any] = field(default_factory=dict)
     generation_settings: dict[str, Any] = field(default_factory=dict)
     model_settings: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path) -> "Companions":
+    def read(cls, folder: Path) -> "SideFiles":
         names = ("tokenizer_config.json", "generation_config.json", "config.json")
-        tokenizer, generation, model = (lasting_settings(folder / name) for name in names)
+        tokenizer, generation, model = (settings_to_keep(folder / name) for name in names)
         # transformers reads this older file only if the settings do not list the added tokens, and ours do.
         roles = read_settings(folder / "special_tokens_map.json")
         tokenizer = {role: _token_texts(token) for role, token in roles.items()} | tokenizer
@@ -42,7 +42,7 @@ def _token_texts(entry: Any) -> Any:
     return entry.get("content", entry) if isinstance(entry, dict) else entry
 
 
-def lasting_settings(path: Path | None) -> dict[str, Any]:
+def settings_to_keep(path: Path | None) -> dict[str, Any]:
     return {key: value for key, value in (read_settings(path) if path else {}).items() if key not in _STALE_KEYS}
 
 

@@ -16,7 +16,7 @@ import tokenizers
 
 from torchtitan_ext.config.text import read_text
 from torchtitan_ext.data.tokenization import vocabularies
-from torchtitan_ext.data.tokenization.side_files import Companions, read_settings, write_settings
+from torchtitan_ext.data.tokenization.side_files import SideFiles, read_settings, write_settings
 from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.models.hf.names import TEMPLATE_FOLDER
 
@@ -41,7 +41,7 @@ class Tokenizer:
     named_tokens: dict[str, str]  # "eos_token" and, if there are any, "bos_token", "unk_token" and "pad_token"
     chat_template: str | None = field(default=None, repr=False)
     other_stop_ids: tuple[int, ...] = ()
-    companions: Companions = field(default_factory=Companions, repr=False)
+    companions: SideFiles = field(default_factory=SideFiles, repr=False)
     parses_special_tokens: bool = False  # that are typed in the data
     model_vocab_size: int | None = None  # if known; a tokenizer may have spare tokens beyond it
     other_templates: Mapping[str, str] = field(default_factory=dict, repr=False)  # by name, such as "tool_use"
@@ -301,7 +301,7 @@ def _load_hugging_face(path: Path, adds_missing_tokens: bool) -> Tokenizer:
         if pipeline.token_to_id(name) is not None and not (name in added and added[name].special):
             pipeline.add_special_tokens([tokenizers.AddedToken(name, special=True, normalized=False)])
 
-    others, companions = read_templates(path.parent), Companions.read(path.parent)
+    others, companions = read_templates(path.parent), SideFiles.read(path.parent)
     template = others.pop("default", None)
     return Tokenizer(pipeline, named_tokens, template, _stop_ids_in(path.parent), companions, other_templates=others)
 

@@ -32,7 +32,7 @@ TOO_LONG = "longer than a sequence"
 _NOTHING_SHOWN = "the chat template shows none of its responses"
 _ONLY_BAD_CALLS = "no response but a call of a tool whose name has a character that must be escaped"
 _TAIL_IS_CUT = "what follows the last response does not fit in the sequence, and is cut"
-_STRADDLES = (
+_BOUNDARY_TOKEN = (
     "one token spans the end of a prompt and the start of its response, so inference gives that prompt other tokens. "
     "Strip the response, or end the generation prompt with a line break"
 )
@@ -80,14 +80,14 @@ class Examples:
         self._tokens, self._offsets = array("i"), array("q", [0])
         self._format, self._options, self._seq_len = chat, options, seq_len
         self.tally = Tally()
-        for group in in_groups(filter(None, map(self._counted, records)), _size_of, _CHARS_PER_CALL):
+        for group in in_groups(filter(None, map(self._read_and_count, records)), _size_of, _CHARS_PER_CALL):
             by_row = self._render(group)
             runs = iter(chat.encode([rendered for own in by_row for rendered in own]))
             for row, own in zip(group, by_row, strict=True):
                 own_runs = list(islice(runs, len(own)))
                 for rendered, run in zip(own, own_runs, strict=True):
                     row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
-                row.remarks += [_STRADDLES] * any(run.straddles for run in own_runs)
+                row.remarks += [_BOUNDARY_TOKEN] * any(run.has_boundary_token for run in own_runs)
                 self._add(row, own_runs)
 
     def __len__(self) -> int:
@@ -109,7 +109,7 @@ class Examples:
         digest.update(self._tokens)
         return digest.hexdigest()[:16]
 
-    def _counted(self, record: Record) -> ReadRow | None:
+    def _read_and_count(self, record: Record) -> ReadRow | None:
         self.tally.rows += 1
         try:
             chats, remarks, unread = self._read(self._in_usual_layout(record))
@@ -121,7 +121,7 @@ class Examples:
             raise too_long(record.where, max_chars)
         if self._options.train_on == "last_turn":
             chats = [chat.trained_from(chat.last_turn) for chat in chats]
-        if reason := next(filter(None, map(self._nothing_to_learn, chats)), None):
+        if reason := next(filter(None, map(self._reason_to_drop, chats)), None):
             self.tally.drop(record.where, reason)
             return None
         return ReadRow(record.where, chats, chars, remarks)
@@ -137,7 +137,7 @@ class Examples:
         conversation = self.conversation(record, columns)
         return [conversation.chat], conversation.remarks + remarks, conversation.unread
 
-    def _nothing_to_learn(self, chat: Chat) -> str | None:
+    def _reason_to_drop(self, chat: Chat) -> str | None:
         responses = [message.content.strip() or message.calls for message in chat.messages if message.trained]
         if not responses or not all(responses):
             return _NO_RESPONSE
@@ -147,13 +147,13 @@ class Examples:
 
     def _render(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
         try:
-            return self._render_together(rows)
+            return self._render_batch(rows)
         except UserError as error:
             if len(rows) == 1:
                 raise UserError(f"{rows[0].where}: {error}") from None
         return [own for row in rows for own in self._render([row])]  # to find the row that is at fault
 
-    def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+    def _render_batch(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
         return self._rendered([row.chats[0] for row in rows])
 
     def _rendered(self, chats: Sequence[Chat]) -> list[list[Rendered]]:

@@ -91,12 +91,12 @@ class Pairs(Examples):
         requests = [message.content.strip() for message in messages if message.role == "user"]
         return not any(requests) and (bool(requests) or not has_prompt)
 
-    def _nothing_to_learn(self, chat: Chat) -> str | None:
+    def _reason_to_drop(self, chat: Chat) -> str | None:
         if _is_raw(chat):
             chat = Chat([Message("user", _RAW), *chat.messages])
-        return super()._nothing_to_learn(chat)
+        return super()._reason_to_drop(chat)
 
-    def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+    def _render_batch(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
         chats = [chat for row in rows for chat in row.chats if not _is_raw(chat)]
         rendered = map(self._as_one, chats, self._rendered(chats))
         as_document = self._format.as_document
@@ -123,7 +123,7 @@ class Pairs(Examples):
         common = min(len(chosen), len(rejected))
         differences = np.flatnonzero(chosen[:common] != rejected[:common])
         if not len(differences) and len(chosen) == len(rejected):
-            raise UserError(f"{row.where}: {self._same_sides(lengths, room)}")
+            raise UserError(f"{row.where}: {self._same_sides_message(lengths, room)}")
         self.tally.account.note(row.where, row.remarks)
         self.tally.cut += any(run.trained[longest:].any() for run in runs)
         # A raw text's prompt is what both sides begin with.
@@ -131,7 +131,7 @@ class Pairs(Examples):
         for run in runs:
             self._store(Run(run.tokens[:longest], (run.trained & (np.arange(len(run.tokens)) >= first))[:longest]))
 
-    def _same_sides(self, lengths: Sequence[int], room: int) -> str:
+    def _same_sides_message(self, lengths: Sequence[int], room: int) -> str:
         if sum(lengths) <= room:
             return '"chosen" and "rejected" give the same tokens, so there is nothing to prefer. Remove this row.'
         return (
