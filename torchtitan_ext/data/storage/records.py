@@ -92,14 +92,18 @@ def read_records(
 
 
 class _JsonReader:
-    """Objects that follow one another, in an array or not, on one line each or not. Holds one at a time."""
+    """Finds the rows of a JSON or JSON Lines file, and has `json` parse each. Only one is in memory at a time.
+
+    Rows may be in an array or not, and on one line each or not. `json.load` would hold the whole file. Streaming
+    parsers such as ijson respell numbers, drop repeated keys, reject a comma between lines, and give no line number.
+    """
 
     def __init__(self, file: TextIO, path: Path, max_chars: int) -> None:
         self.file, self.path, self.max_chars = file, path, max_chars
         self.buffer, self.offset, self.line = "", 0, 1
 
     def __iter__(self) -> Iterator[Record]:
-        closers = []
+        closers = []  # the brackets that must still close the array of rows, innermost last
         if self._peek() and (wrapper := _WRAPPER.match(self.buffer, self.offset)):
             self._advance(wrapper.end())
             closers = ["}", "]"]
@@ -143,6 +147,7 @@ class _JsonReader:
         return bool(more)
 
     def _peek(self) -> str:
+        """Skip what separates rows, and return the next character, or "" at the end of the file."""
         while True:
             gap = _BETWEEN_ROWS.match(self.buffer, self.offset)
             self._advance(gap.end() if gap else self.offset)
@@ -150,6 +155,7 @@ class _JsonReader:
                 return self.buffer[self.offset : self.offset + 1]
 
     def _decode(self, max_chars: int) -> dict[str, Any]:
+        """Parse the next object. If the buffer ends inside it, read more and parse it again."""
         while True:
             try:
                 fields, end = JSON_DECODER.raw_decode(self.buffer, self.offset)
@@ -171,7 +177,10 @@ class _JsonReader:
 
 
 class CsvReader:
-    """The first row names the columns, and shows the delimiter."""
+    """The rows of a CSV or TSV file, parsed by the `csv` module. The header names the columns and the delimiter.
+
+    `csv.Sniffer` is not used: it rejects a file of one column, and can take an apostrophe for the quote character.
+    """
 
     def __init__(self, file: TextIO, path: Path, max_chars: int) -> None:
         self.file, self.path, self.max_chars = file, path, max_chars
@@ -197,7 +206,7 @@ class CsvReader:
                 yield Record(self._where, dict(zip(columns, cells, strict=False)))
 
     def _width(self, header: Sequence[str], named: int) -> int:
-        """Spreadsheets pad every row. A cell in that padding has slipped there, past a delimiter without quotes."""
+        """The number of columns. A cell in the padding that spreadsheets add comes from a delimiter without quotes."""
         return named
 
     @property
@@ -227,6 +236,7 @@ class CsvReader:
             ) from None
 
     def _lines(self) -> Iterator[str]:
+        """The file's lines, with a limit on each row. `csv` limits only a cell, after it has read the whole line."""
         while line := self.file.readline(self.max_chars + 1):
             self.lines_read += 1
             self.row_chars += len(line)
@@ -259,7 +269,7 @@ def _parquet_batches(path: Path) -> Iterator[Any]:
 
 
 def _arrow_batches(path: Path) -> Iterator[Any]:
-    """`save_to_disk` writes Arrow's stream format, and other tools its file format."""
+    """Read either of Arrow's formats: `save_to_disk` writes the stream format, and other tools the file format."""
     import pyarrow.ipc
 
     with path.open("rb") as file:
