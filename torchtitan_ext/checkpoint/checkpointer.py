@@ -33,11 +33,11 @@ __all__ = ["Checkpointer", "Progress", "RunDescription"]
 
 logger = logging.getLogger(__name__)
 
-_SNAPSHOT_SHARE = 0.8  # of the available host memory; the steps that run meanwhile need some too
+_SNAPSHOT_SHARE = 0.8  # the share of free host memory that a snapshot may take; training needs some too
 
 
 class Checkpointer:
-    """Enter it before the model is allocated: whatever can be refused is refused then."""
+    """Saves and resumes one run. Enter it before the model is allocated, so that a refusal comes early."""
 
     def __init__(self, options: CheckpointOptions, dump_folder: Path, run: RunDescription) -> None:
         self.folder = Path(dump_folder) / Path(options.folder).expanduser()
@@ -45,7 +45,7 @@ class Checkpointer:
         self._added = {each.name for each in run.added}
         self._saves = options.enable and not options.load_only
         self._start = Start()
-        self._prune_locks = ExitStack()  # on what is to be loaded, which another run may want to prune
+        self._prune_locks = ExitStack()  # keep another run from pruning what is to be loaded
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._pending: Future[None] | None = None
@@ -116,7 +116,10 @@ class Checkpointer:
         return self._open(self._start.weights) if self._start.weights else None
 
     def objective_state(self, of_another_run: bool = False) -> bytes | None:
-        """What the resumed run has kept. With `of_another_run`, a run whose place in the data is taken counts too."""
+        """The objective's saved state, if the run resumes.
+
+        With `of_another_run`, also the state of another run whose position in the data this one takes over.
+        """
         takes_over = of_another_run and self._start.progress.data_state is not None
         if not (self._start.state and (self._start.is_own_run or takes_over)):
             return None
@@ -212,7 +215,7 @@ class Checkpointer:
         return min(bounds, default=3)  # of an unknown number, room for so few deserves a warning
 
     def is_due(self, step: int) -> bool:
-        """By this rank's clock, if the interval is in seconds: the ranks must then agree before they save."""
+        """Whether to save after `step`. An interval in seconds goes by this rank's clock, so the ranks must agree."""
         options = self._options
         if not self._saves:
             return False
@@ -251,7 +254,7 @@ class Checkpointer:
         return list(list_pieces(state, progress, not self._run.adapters_only, weights_only, dtype, self._added))
 
     def save_after_failure(self, state: TrainingState, progress: Progress) -> Path | None:
-        """At once, and pruning nothing: if the run has diverged, an earlier step is the one to go back to."""
+        """Save synchronously and prune nothing: if the run has diverged, it must go back to an earlier step."""
         with suppress(UserError):  # this save takes the place of one that failed
             self.wait()
         self._options = self._options.model_copy(update={"async_mode": "disabled", "keep_latest_k": 0})

@@ -23,12 +23,12 @@ _DATA_KEYS = ("training.dataset", "training.dataset_path", "data.hub_revision", 
 
 @dataclass(frozen=True)
 class EarlierCheckpoint:
-    """The checkpoint whose position in the data a run will take."""
+    """The checkpoint from which a run takes its position in the data."""
 
     path: Path
     manifest: Manifest
     config: Config
-    is_resumed: bool  # and not another run's, which this one starts from
+    is_resumed: bool  # False if it is another run's checkpoint, which this one starts from
 
     @classmethod
     def find(cls, config: Config) -> "EarlierCheckpoint | None":
@@ -57,7 +57,9 @@ class EarlierCheckpoint:
         if self.has_same_base and (revision := (saved.base_weights or {}).get("revision")):
             model = model.model_copy(update={"revision": revision})
         restarts_data = "dataloader" in self.config.checkpoint.exclude_from_loading
-        if not restarts_data or self._has_same("checkpoint.exclude_from_loading", *_DATA_KEYS):  # it acts once
+        if not restarts_data or self._has_same(
+            "checkpoint.exclude_from_loading", *_DATA_KEYS
+        ):  # the exclusion applies once
             source = saved.data_source or {}
             data = data.model_copy(update={"reader_version": data.reader_version or migrations.reader_version(saved)})
             revisions = source.get("mix_revisions") or [source.get("hub_revision")]
@@ -67,18 +69,21 @@ class EarlierCheckpoint:
 
     @property
     def decisions(self) -> dict[str, Any] | None:
-        """What the resumed run has settled for itself. None for a new run."""
+        """The values that options such as "auto" took in the resumed run. None for a new run."""
         return migrations.decisions(self.manifest) if self.is_resumed and self.manifest.step else None
 
     @property
     def has_same_base(self) -> bool:
-        """By its name."""
+        """Whether the run resumes, and its config names the same base weights as the checkpoint's."""
         path_keys = ["checkpoint.initial_load_path"] if self.config.checkpoint.initial_load_in_hf else []
         return self.is_resumed and self._has_same(*_WEIGHTS_KEYS, *_NEW_TOKEN_KEYS, *path_keys)
 
     @property
     def replaces_remote_base(self) -> bool:
-        """A base that is in a folder here is read again, so that a change to it is noticed."""
+        """Whether the architecture comes from the checkpoint, because the base model is not in a local folder.
+
+        A local base is read again, so that a change to it is noticed.
+        """
         location = self.config.model.weights_location(self.config.checkpoint)
         return self.has_same_base and bool(location) and not _exists_locally(location)
 

@@ -73,7 +73,7 @@ def newest_checkpoint(dump_folder: Path, step: int | None = None) -> Path:
 
 
 def read_newest(dump_folder: Path, step: int | None, read: Callable[[Path], T]) -> T:
-    """`read(newest_checkpoint(...))`, beside a run that may be pruning. If that one goes, the newer one is read."""
+    """Call `read` on the newest checkpoint. If a running job prunes it meanwhile, try the one that replaced it."""
     path = newest_checkpoint(dump_folder, step)
     while True:
         try:
@@ -159,7 +159,7 @@ def prune(folder: Path, keep: int, best: int | None = None, earlier_bests: Seque
 
 
 def remove_step(path: Path) -> None:
-    """Unless it is no longer as we wrote it, or is being read."""
+    """Delete a checkpoint, unless it has been changed since it was saved, or is being read."""
     if not _is_prunable(path):
         return
     try:

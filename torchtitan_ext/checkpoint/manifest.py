@@ -19,7 +19,7 @@ from torchtitan_ext.models.families import DEFAULT_FAMILY, args_from_json
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 # 2 adds the spec, `decisions`, `best`, a full run's base, `data_source`, the text's checksum, the tokenizer's
-# companions and the objective's state. 3 adds `held_out`, `earlier_bests`, `Best.was_kept`, `objective_saw_checkpoint`
+# side files and the objective's state. 3 adds `held_out`, `earlier_bests`, `Best.was_kept`, `objective_saw_checkpoint`
 # and the third reader. `migrations.py` says what stands in for those.
 FORMAT_VERSION = 3
 
@@ -39,7 +39,7 @@ class RunDescription:
     # Given a saved position in data that has changed since: whether it was only mended, beyond that position.
     was_mended_after: Callable[[dict[str, Any]], bool] = lambda position: False
     spec: ModelSpec | None = None  # if None, it follows from `config` as it did in format 1
-    decisions: dict[str, Any] = field(default_factory=dict)  # what options such as "auto" came to
+    decisions: dict[str, Any] = field(default_factory=dict)  # the values that options such as "auto" took
     held_out: str | None = None  # a fingerprint of what the held-out loss is measured on
     earlier_bests: Sequence[int] = ()  # steps that were the best on other held-out data
     objective_saw_checkpoint: bool = False  # it was prepared on weights that a resumed run cannot make again
@@ -61,8 +61,8 @@ class Best:
 
     step: int
     loss: float
-    loss_to_beat: float  # the last that fell by more than the threshold
-    validations_since: int = 0  # that one
+    loss_to_beat: float  # the last loss that fell by more than the threshold
+    validations_since: int = 0  # since `loss_to_beat` was set
     is_extra_save: bool = False  # the step was saved only for being the best
     has_stopped_the_run: bool = False
     was_kept: bool | None = None  # whether `keep_best` was on at that step, if that is known
@@ -151,7 +151,7 @@ class Checksums:
 
     @cached_property
     def _segments(self) -> dict[tuple[str, int], Segment]:
-        """By file and offset."""
+        """Each segment, by its file's name and its offset in that file."""
         return {
             (name, end - segment[0]): segment
             for name, segments in self.files.items()

@@ -12,12 +12,15 @@ _HELD_OUT_KEYS = [f"validation.{name}" for name in ("dataset", "hub_split", "ste
 
 
 def reader_version(saved: Manifest) -> int:
-    """Format 1 had only one reader, and did not record it."""
+    """The version of the run's data reader. Format 1 had only one reader, and did not record it."""
     return (saved.data_source or {}).get("reader_version", 1)
 
 
 def decisions(saved: Manifest) -> dict[str, Any]:
-    """Before format 3, DPO's reference was the base even if the run began from tuned adapters."""
+    """The values that the run chose for options that its config left open.
+
+    Before format 3, DPO's reference was the base even if the run began from tuned adapters.
+    """
     config = saved.config
     kinds = {entry.get("dataset") for entry in config.get("data.mix") or ()} | {config.get("training.dataset")}
     began_tuned = config.get("lora.init_adapter") or config.get("checkpoint.initial_load_path")
@@ -27,7 +30,7 @@ def decisions(saved: Manifest) -> dict[str, Any]:
 
 
 def has_same_held_out(saved: Manifest, now: Manifest) -> bool:
-    """Before format 3, held-out data was known only by the settings that name it."""
+    """Whether both validate on the same data. Before format 3, only the settings that name it were recorded."""
     if saved.held_out is not None:
         return saved.held_out == now.held_out
 

@@ -1,4 +1,4 @@
-"""Lets all ranks succeed or fail together at work on files."""
+"""Runs file operations across ranks, so that an error on one rank is raised on all."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -44,6 +44,6 @@ class Ranks:
         return results
 
     def first(self, work: Callable[[], T]) -> T:
-        """As `each`, for work that rank 0 does alone."""
+        """Run `work` on rank 0 alone. Every rank gets its result or its error."""
         results: list[Any] = self.each(work if dist.get_rank() == 0 else lambda: None)
         return results[0]

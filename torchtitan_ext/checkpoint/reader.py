@@ -81,7 +81,7 @@ class Checkpoint:
             )
 
     def _is_tied(self) -> bool:
-        """torchtitan stores a tied matrix under both of its names."""
+        """Whether the head equals the embedding. torchtitan stores a tied matrix under both names."""
         shape = self.shapes[HEAD_WEIGHT]
         if self.shapes.get(EMBEDDING_WEIGHT) != shape:
             return False
@@ -121,7 +121,7 @@ class SavedCheckpoint(Checkpoint):
 
     @cached_property
     def spec(self) -> ModelSpec:
-        """An outside family must have been imported."""
+        """The model's spec. If an extension defines its family, that extension must have been imported."""
         args, recorded = self.manifest.model_args, self.manifest.spec
         if recorded is None:
             return spec_from_settings(args, self.manifest.config, self.shapes)
@@ -134,5 +134,8 @@ class SavedCheckpoint(Checkpoint):
 
 
 def open_checkpoint(path: Path, n_kv_heads: int | None = None) -> Checkpoint:
-    """torchtitan's checkpoints do not record `n_kv_heads`, by which some of them lay out their attention."""
+    """Open a checkpoint of ours or of torchtitan's.
+
+    torchtitan's do not record `n_kv_heads`, by which some of them lay out their attention weights.
+    """
     return SavedCheckpoint(path) if is_ours(path) else Checkpoint(path, n_kv_heads=n_kv_heads)

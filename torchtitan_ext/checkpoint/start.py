@@ -30,9 +30,9 @@ class Start:
     with_optimizer: bool = False
     progress: Progress = field(default_factory=Progress)
     is_finished: bool = False
-    later_steps: list[Path] = field(default_factory=list)  # in the way of the saves to come
+    later_steps: list[Path] = field(default_factory=list)  # checkpoints that the coming saves would overwrite
     notices: list[str] = field(default_factory=list)
-    is_own_run: bool = False  # and not another's, which this one starts from
+    is_own_run: bool = False  # False if `state` is another run's checkpoint, which this one starts from
     held_out: str | None = None  # what `progress.best` was measured on
     earlier_bests: list[int] = field(default_factory=list)
 
@@ -94,7 +94,10 @@ class _Chooser:
         return False
 
     def _is_restart(self, saved: Manifest) -> bool:
-        """Whether this very command saved it. Going back and leaving state out are meant once, not at each restart."""
+        """Whether the same settings and data saved it.
+
+        `load_step` and `exclude_from_loading` are meant to apply once, not at each restart.
+        """
         has_same_settings = saved.config.items() <= self.now.config.items()  # an earlier release knew fewer keys
         return has_same_settings and saved.data_identity == self.now.data_identity
 
@@ -152,7 +155,7 @@ class _Chooser:
                 notice += f" step-{best.step}, the best so far, is kept until you delete it."
             start.notices.append(notice)
             return
-        if has_new_data:  # it gets the whole patience
+        if has_new_data:  # early stopping counts from zero again
             best = replace(best, validations_since=0, has_stopped_the_run=False)
         if self.options.keep_best and best.step not in self.steps:
             start.notices.append(
@@ -161,7 +164,7 @@ class _Chooser:
         start.progress, start.held_out = replace(start.progress, best=best), start.held_out or saved.held_out
 
     def _keep_base(self, checkpoint: SavedCheckpoint) -> None:
-        """A full run never reads its base again, but a config that names another expects other weights."""
+        """Refuse a config that names another base. A full fine-tune would never read it, and so ignore it."""
         saved, now = checkpoint.manifest, self.now
         self.start.base_weights = saved.base_weights
         if options := _differences(saved.config, now.config, ["checkpoint.initial_load_path"]):

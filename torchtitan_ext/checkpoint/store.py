@@ -22,7 +22,7 @@ from torchtitan_ext.models.torchtitan import current_key
 
 
 class TensorStore:
-    """Without `checksums`, each tensor is checked against the CRC that `torch.save` gave it."""
+    """The tensors of one checkpoint. Without `checksums`, each is checked against the CRC from `torch.save`."""
 
     def __init__(self, path: Path, checksums: Checksums | None = None) -> None:
         self._path, self._checksums = path, checksums

@@ -15,8 +15,8 @@ class Batch:
     labels: Tensor  # the next token, or IGNORED_LABEL
     positions: Tensor | None  # if examples are packed: restarts from 0 at each, and at the padding
     trained_tokens: int  # in the whole step, over all ranks
-    source: str = ""  # of held-out data: the part of a mix that it is from
+    source: str = ""  # for held-out data: the name of its data set in a mix
 
-    # Where examples are judged whole, as the sides of a pair are.
+    # For objectives that score whole examples, such as the two sides of a preference pair.
     example_ids: Tensor | None = None  # for each token: a hash of its example, which is positive, or 0 for padding
     examples: int = 0  # in the whole step, over all ranks

@@ -28,8 +28,8 @@ from torchtitan_ext.data.tuning.packing import ExampleOrder
 from torchtitan_ext.errors import UserError
 
 _NEXT_IS_UNREADABLE = "next_is_unreadable"
-_FINGERPRINT_TOKENS = 1 << 21  # of held-out data; beyond them, its files stand for it
-_PATIENCE_SECONDS = 5  # of a save, to learn whether the next batch can be read
+_FINGERPRINT_TOKENS = 1 << 21  # the held-out tokens that are hashed; if there are more, so is the files' identity
+_PATIENCE_SECONDS = 5  # how long a save waits to learn whether the next batch can be read
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Feed:
         return bool(wait([self._upcoming], timeout_seconds).done and self._upcoming.result())
 
     def put_back(self) -> None:
-        """The last batch was not trained on."""
+        """Rewind by one batch, because the last one was not trained on."""
         self.load_state_dict(self._previous)
 
     def state_dict(self) -> Position:

@@ -10,9 +10,9 @@ from torchtitan_ext.data.order import Order, Position, Row
 
 @dataclass
 class Mix:
-    """Each sequence comes from the part that is furthest behind its share, so every stretch has the right blend.
+    """Interleaves data sets. Each sequence comes from the one that is furthest behind its share.
 
-    A position is the parts' own positions and their counts of sequences, with each key behind its part's number.
+    A position holds each part's own position and its count of sequences, under keys prefixed with the part's number.
     """
 
     parts: Mapping[str, Order]  # by name
@@ -30,7 +30,7 @@ class Mix:
         return f"a mix, by share of the sequences:{''.join(lines)}"
 
     def identity(self) -> dict[str, str | int | bool]:
-        """By number, since a name may come from a file that has moved."""
+        """What a resumed run must match. Parts go by number, since a name may come from a file that has moved."""
         identity: dict[str, str | int | bool] = {
             "data.mix's shares": ", ".join(f"{s:.6g}" for s in self.shares.values())
         }
@@ -60,7 +60,7 @@ class Mix:
         return chain.from_iterable(part.one_pass() for part in self._trained)
 
     def steps_for_epochs(self, epochs: float, rows_per_step: int) -> int:
-        """An epoch has as many sequences as the parts have together."""
+        """The length of an epoch is the sum of the parts' sequences."""
         return math.ceil(epochs * sum(part.steps_for_epochs(1, 1) for part in self._trained) / rows_per_step)
 
 

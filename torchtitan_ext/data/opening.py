@@ -24,7 +24,7 @@ from torchtitan_ext.machine.progress import track
 logger = logging.getLogger(__name__)
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-_SURVEYED_DOCUMENTS, _SURVEYED_CHARS = 1000, 1 << 22  # of a text, at the start; the rest is met as it is trained on
+_SURVEYED_DOCUMENTS, _SURVEYED_CHARS = 1000, 1 << 22  # how much of a text is checked before training
 
 
 def open_training(

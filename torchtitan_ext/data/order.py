@@ -22,7 +22,7 @@ class Run:
 
     @property
     def id(self) -> int:
-        """Follows from the content alone, and fits a positive int64."""
+        """A hash of the tokens and of which are trained. It fits a positive int64."""
         content = np.where(self.trained, ~self.tokens, self.tokens).astype("<i4")
         return int.from_bytes(hashlib.blake2b(content.tobytes(), digest_size=8).digest(), "little") >> 1 or 1
 
@@ -40,10 +40,10 @@ class Order(Protocol):
     def identity(self) -> dict[str, str | int | bool]: ...
 
     def steps(self, start: Position, rows_per_step: int) -> Iterator[tuple[list[Row], Position]]:
-        """Without end: each step's rows (fewer at the end of an epoch), and the position after them."""
+        """Yield for ever each step's rows (fewer at the end of an epoch), and the position after them."""
 
     def leads_to(self, position: Position) -> bool:
-        """For data that is no longer what a run had: whether it is the same as far as `position`."""
+        """Whether data that has changed since a checkpoint is still the same up to `position`."""
 
     def one_pass(self) -> Iterator[Row]:
         """All the data once."""

@@ -76,7 +76,7 @@ def _spelled_out(ids: list[int], tokenizer: Tokenizer) -> list[int]:
 
 
 def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
-    """By powers of two."""
+    """The number of rows in each range of lengths, with powers of two as the bounds."""
     powers = np.ceil(np.log2(lengths)).astype(int)
     return [
         {"min_tokens": 2**power // 2 + 1, "max_tokens": 2**power, "rows": int(np.count_nonzero(powers == power))}

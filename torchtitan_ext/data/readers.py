@@ -48,7 +48,7 @@ def reader_for(options: DataOptions) -> type[Reader]:
 
 
 class Format2Conversation(Conversation):
-    """It gives each call its own turn, and tools and null keys as they are written."""
+    """Format 2 gives each call its own turn, and passes on tools and null keys as they are written."""
 
     _ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -63,7 +63,7 @@ class Format2Conversation(Conversation):
 
 
 class Format2ChatFormat(ChatFormat):
-    """It finds what opens a response only if the template renders the request alike in a prompt."""
+    """Format 2 finds what opens a response only if the template renders the request alike in a prompt."""
 
     def _opening(self, chat: Chat) -> str:
         before, prompt = self._exchange(chat)
@@ -81,7 +81,7 @@ def format_2_examples(chat: Chat, whole: Rendered, format: ChatFormat) -> list[R
 
 
 class Format2Examples(Examples):
-    """It gives a response its own example only if a later turn shortens it, and takes each cell as it is."""
+    """Format 2 gives a response its own example only if a later turn shortens it, and takes each cell as it is."""
 
     conversation = Format2Conversation
 
@@ -98,7 +98,7 @@ class Format2Examples(Examples):
 
 
 class Format2Pairs(Pairs):
-    """It knows one layout, trains a pair that has no prompt as two whole texts, and renders each side whole."""
+    """Format 2 knows one layout, trains a pair with no prompt as two whole texts, and renders each side whole."""
 
     conversation = Format2Conversation
 
@@ -129,7 +129,7 @@ class Format2Reader(Reader):
 
 
 class Format1Conversation(Format2Conversation):
-    """It reads roles, texts and `weight`, and nothing else."""
+    """Format 1 reads roles, texts and `weight`, and nothing else."""
 
     _TEXT_KEYS = ("text",)
 
@@ -153,7 +153,7 @@ class Format1Conversation(Format2Conversation):
 
 
 class Format1ChatFormat(Format2ChatFormat):
-    """It does not train what a template puts between the generation prompt and a response."""
+    """Format 1 does not train what a template puts between the generation prompt and a response."""
 
     def _opening(self, chat: Chat) -> str:
         return ""
@@ -167,14 +167,14 @@ class Format1Examples(Format2Examples):
 
 
 class Format1CsvReader(CsvReader):
-    """It takes a cell under a spreadsheet's padding of the header for one more column."""
+    """Format 1 reads a cell under an empty header cell, which a spreadsheet pads with, as one more column."""
 
     def _width(self, header: Sequence[str], named: int) -> int:
         return len(header)
 
 
 class Format1Purpose(Purpose):
-    """It takes held-out splits too, but no zstd or Arrow file."""
+    """Format 1 reads a folder's held-out splits too, but no zstd or Arrow file."""
 
     def passed_over(self, folder: Path, files: Iterable[Path]) -> dict[Path, str]:
         later = [file for file in files if file.suffix.lower() == ".zst" or format_suffix(file) == ".arrow"]

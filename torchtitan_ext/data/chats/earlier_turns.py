@@ -14,11 +14,11 @@ from torchtitan_ext.data.chats.format import ChatFormat, Rendered
 from torchtitan_ext.data.chats.responses import ResponsesLost
 from torchtitan_ext.data.rows.messages import Chat
 
-_FEW_RESPONSES = 32  # whose prompts cost less than tokenizing the conversation once more
+_FEW_RESPONSES = 32  # up to so many, rendering every prompt costs less than tokenizing the chat once more
 
 
 def render_examples(chats: Sequence[Chat], format: ChatFormat, max_tokens: int) -> list[list[Rendered]]:
-    """The examples of each conversation, the longest first. They will be cut at `max_tokens`."""
+    """The examples of each conversation, the longest first. The caller cuts them at `max_tokens`."""
     examples: dict[int, list[Rendered]] = {}
     for own_format in dict.fromkeys(map(format.for_chat, chats)):
         own = {n: own_format.adapted(chat) for n, chat in enumerate(chats) if format.for_chat(chat) is own_format}
@@ -40,7 +40,10 @@ def _render_with_one_template(chats: Sequence[Chat], format: ChatFormat, max_tok
 
 
 def _up_to_max_tokens(chat: Chat, whole: Rendered | None, has_typed: bool, format: ChatFormat, max_tokens: int) -> Chat:
-    """The chat up to the cut at `max_tokens`. The prompts of all its turns would grow with the square of its length."""
+    """The chat without the responses that begin after `max_tokens`.
+
+    Rendering a prompt for every turn would take time that grows with the square of the chat's length.
+    """
     if whole is None or len(whole.spans) <= _FEW_RESPONSES:
         return chat
     (run,) = format.encode([format.restore_typed_tokens(whole) if has_typed else whole])
@@ -61,7 +64,11 @@ def _render_whole(chats: Sequence[Chat], format: ChatFormat) -> list[Rendered | 
 
 
 def _cut(chat: Chat, whole: Rendered | None, prompts: Mapping[int, str], format: ChatFormat) -> list[Rendered]:
-    """Each round trains the responses that are in place, and goes on with the beginning that has the others."""
+    """Split one conversation into examples.
+
+    Each round trains the responses that follow their inference prompts, and goes on with the prefix that holds the
+    others.
+    """
     examples: list[Rendered] = []
     as_last: dict[int, Rendered] = {}
     while True:
@@ -97,7 +104,7 @@ def is_shortened(turn: int, whole: Rendered, as_last: Rendered) -> bool:
 
 
 def rendered_as_last(chat: Chat, turns: Collection[int], format: ChatFormat) -> dict[int, Rendered]:
-    """For each earlier response among `turns`, the beginning of the conversation that ends with it."""
+    """For each earlier response among `turns`, the rendered prefix of the conversation that ends with it."""
     earlier = [turn for turn in _trained(chat) if turn in turns and turn + 1 < len(chat.messages)]
     beginnings = format.render_all([ending_with(chat, [turn]) for turn in earlier]) if earlier else []
     return dict(zip(earlier, beginnings, strict=True))
@@ -108,7 +115,7 @@ def _trained(chat: Chat) -> list[int]:
 
 
 def ending_with(chat: Chat, turns: Collection[int]) -> Chat:
-    """The beginning that ends with the last of `turns`, and trains only them. The whole accounts for the rest."""
+    """The prefix that ends with the last of `turns`, and trains only them. Other examples cover the rest."""
     beginning = chat.with_messages(chat.messages[: max(turns) + 1])
     return as_context(beginning, set(range(max(turns))).difference(turns))
 

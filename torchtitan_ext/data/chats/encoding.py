@@ -19,8 +19,8 @@ from torchtitan_ext.data.rows.messages import Chat, Message
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 
 _NONCE = f"{secrets.randbits(64):020}"  # in no user's text, and digits survive a template's filters
-CHARS_PER_CALL = 1 << 19  # a conversation's beginnings together grow with the square of its length
-CHARS_PER_TURN = 50  # that a template adds, roughly
+CHARS_PER_CALL = 1 << 19  # bounds memory: the total size of a chat's prefixes is quadratic in its length
+CHARS_PER_TURN = 50  # roughly what a template adds to each message
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Rendered:
     text: str
     trained_spans: list[Span]  # characters of each response and its stop token
     has_aliases: bool
-    remarks: Sequence[str] = ()  # on what is not in the text as it was written
-    by_message: Mapping[int, Sequence[str]] = field(default_factory=dict)  # those of them that are about one
-    spans: Mapping[int, Span] = field(default_factory=dict)  # the trained ones, by message
+    remarks: Sequence[str] = ()  # warnings about what the text lacks or changes
+    by_message: Mapping[int, Sequence[str]] = field(default_factory=dict)  # the remarks on each message
+    spans: Mapping[int, Span] = field(default_factory=dict)  # `trained_spans`, by message
 
     def follows(self, prompt: str, turn: int) -> bool:
         """Whether the response of that message comes after `prompt`, and after every response before it."""
@@ -60,7 +60,7 @@ class ChatEncoder:
         return chat.with_texts(partial(self._swap_special, kind="typed")), True
 
     def restore_typed_tokens(self, rendered: Rendered) -> Rendered:
-        """Undoes `mask_typed_tokens`, so that the typed tokens are encoded as their letters."""
+        """Undo `mask_typed_tokens`, so that the special tokens that a user typed are encoded as plain text."""
         text, spans = self._aliased_with_spans(rendered.text, rendered.trained_spans)
         return Rendered(text, spans, True, [*rendered.remarks, SPELLED_OUT], rendered.by_message)
 

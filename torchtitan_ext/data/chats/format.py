@@ -156,7 +156,7 @@ class ChatFormat(ChatEncoder):
 
     @cached_property
     def sample(self) -> Run:
-        """One short exchange."""
+        """The tokens of one short request and response, which show the template's special tokens."""
         return self.encode([self.render(_SAMPLE)])[0]
 
     @property
@@ -241,7 +241,7 @@ class ChatFormat(ChatEncoder):
         return [_TEMPLATED_TWICE] if any(map(is_templated, requests)) else []
 
     def render_all(self, chats: Sequence[Chat]) -> list[Rendered]:
-        """The chats share one call of the sandbox, whose round trip takes longer than a short conversation."""
+        """Render the chats in one call of the sandbox, whose round trip takes longer than a short conversation."""
         hidden = list(map(self.mask_typed_tokens, chats))
         forms = [[chat, *self._outlines(chat)] for chat, _ in hidden]
         texts = iter(self._run_template([self._variables(form) for own in forms for form in own]))
@@ -282,7 +282,7 @@ class ChatFormat(ChatEncoder):
         return self.restore_typed_tokens(rendered) if has_typed else rendered
 
     def _find_calls(self, chat: Chat, text: str) -> dict[int, Span]:
-        """The trained turns that call tools, if the template shows that they do."""
+        """The span of each trained turn that calls tools, by message, if the template shows its calls."""
         turns = [index for index, message in enumerate(chat.messages) if message.trained and message.calls]
         if not turns:
             return {}

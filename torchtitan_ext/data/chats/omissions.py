@@ -13,7 +13,7 @@ from torchtitan_ext.data.rows.messages import Chat, Message, texts_in
 from torchtitan_ext.data.storage.json_values import is_empty
 from torchtitan_ext.errors import UserError, quoted
 
-_CALL_ID_KEYS = {"tool": ("tool_call_id", "name")}  # it says which call a result answers, as their order does
+_CALL_ID_KEYS = {"tool": ("tool_call_id", "name")}  # they say which call a result answers, as the order does
 _TO_KEEP_IT = "To keep it, set data.chat_template to `{}`, or to a template of your own"
 _NO_CALLS = "the chat template does not show tool calls, so a turn that has one is not trained"
 
@@ -27,10 +27,10 @@ Shape = tuple[tuple[str, tuple[str, ...]], ...]  # each message's role, and the 
 
 
 class Omissions:
-    """A text is kept if the template has a place for it, and if the result has all of it but for white space.
+    """Finds the parts of a conversation that are missing from its rendered text.
 
-    Either test alone would miss some: a short text may be elsewhere in the result, and a template may cut a text
-    by what is in it.
+    A text is kept if the template has a place for it, and if the result has all of it but for white space. Either test
+    alone would miss some: a short text may be elsewhere in the result, and a template may cut a text by what is in it.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Omissions:
         self._never_rendered = functools.lru_cache(maxsize=1024)(self._probe)
 
     def find(self, messages: Sequence[Message], text: str, spans: Mapping[int, Span]) -> dict[int, list[str]]:
-        """Both the remarks and the trained `spans` are by the message's index."""
+        """The remarks on what `text` lacks of each message. They and the trained `spans` are by the message's index."""
         shape = tuple((m.role, tuple(k for k, value in m.extras.items() if isinstance(value, str))) for m in messages)
         never_rendered, result = self._never_rendered(shape), _Result(text)
         found, unshown = defaultdict(list), set()
@@ -91,7 +91,7 @@ class Omissions:
         return variable in self._words
 
     def _probe(self, shape: Shape) -> set[tuple[int, str]]:
-        """Renders a conversation of this shape, with a stand-in for each text."""
+        """The (message, key) places that the template never renders, found by filling each with a placeholder."""
         places = [(index, key) for index, (_, keys) in enumerate(shape) for key in ("content", *keys)]
         numbers = {place: str(number) for number, place in enumerate(places)}
         messages = []

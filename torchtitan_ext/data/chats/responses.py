@@ -62,7 +62,10 @@ def find_responses(
 
 
 def find_call(text: str, after: int, prompt_end: str, stop: re.Pattern[str]) -> Span:
-    """`after` is a place in `text`, and `prompt_end` is what the turn's generation prompt has from that place on."""
+    """The characters of a turn that calls tools.
+
+    `after` is an offset in `text`, and `prompt_end` is what the turn's generation prompt has from that offset on.
+    """
 
     def end_of_turn(start: int) -> int:
         if (found := stop.search(text, start)) is None:

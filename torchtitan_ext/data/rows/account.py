@@ -1,4 +1,4 @@
-"""Each part of a row is trained, is context, or ends here: named, with a count of the rows that have it."""
+"""Counts the remarks on rows: the warnings about a part that is neither trained nor shown as context."""
 
 import logging
 from collections import Counter
@@ -18,12 +18,14 @@ SPELLED_OUT = (
 
 @dataclass
 class Account:
+    """For each remark, how many rows have it and where the first one is."""
+
     rows: Counter[str] = field(default_factory=Counter)  # by remark
     first: dict[str, str] = field(default_factory=dict)  # where, by remark
     warns_at_once: bool = False  # for a stream, which has no end at which to count
 
     def note(self, where: str, remarks: Iterable[str]) -> None:
-        """Call once for each row."""
+        """Count the remarks on one row. Call it once for each row."""
         for remark in dict.fromkeys(self._within_limit(remark) for remark in remarks):
             if self.warns_at_once and remark not in self.rows:
                 logger.warning("%s: %s. `torchtitan-ext data --check` counts such rows.", where, remark)
@@ -31,7 +33,7 @@ class Account:
             self.first.setdefault(remark, where)
 
     def _within_limit(self, remark: str) -> str:
-        is_about_a_name = '"' in remark  # there is no end to those
+        is_about_a_name = '"' in remark  # a file can have any number of names
         return _OTHERS if is_about_a_name and remark not in self.rows and len(self.rows) >= _MAX_REMARKS else remark
 
     def warn(self, of_what: str) -> None:

@@ -61,7 +61,7 @@ def as_messages(value: Any) -> Any:
 
 
 def _is_message(entry: Mapping[str, Any]) -> bool:
-    """An answer in JSON, such as {"from": "Oslo"}, is no message."""
+    """Whether the object has a known role and content. An answer such as {"from": "Oslo"} is no message."""
     return role_of(entry) is not None and bool(lower_keys(entry).keys() & {"content", "value", "tool_calls"})
 
 

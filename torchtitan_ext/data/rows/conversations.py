@@ -47,7 +47,7 @@ _TRUTH = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0"
 
 
 def find_columns(record: Record, column_map: Mapping[str, str]) -> tuple[dict[str, str], set[str]]:
-    """From each part that the row has to the column that plays it, and the parts that the user has named."""
+    """The column for each part that the row has (prompt, completion, ...), and the parts that the user named."""
     mapped = {}
     for ours, theirs in column_map.items():
         for part in (part for part, names in _COLUMNS.items() if ours in names):
@@ -63,7 +63,10 @@ def find_columns(record: Record, column_map: Mapping[str, str]) -> tuple[dict[st
 def without_blank_synonyms(
     record: Record, column_map: Mapping[str, str], more_synonyms: Sequence[Sequence[str]] = ()
 ) -> Record:
-    """In a table of rows in several layouts, each row has the others' columns too, with nothing in them."""
+    """The row without each empty column that has a filled synonym.
+
+    In a table that mixes layouts, each row has the other layouts' columns too, with nothing in them.
+    """
     named, fields = {theirs.lower() for theirs in column_map.values()}, dict(record.fields)
     for names in (*_COLUMNS.values(), *more_synonyms):
         present = [name for name in names if name in fields and name not in named]
@@ -74,7 +77,7 @@ def without_blank_synonyms(
 
 
 def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, str]:
-    """Those of the row's layout."""
+    """The column for each part of the row's layout: either messages, or a prompt and a completion."""
     columns, mapped = find_columns(record, column_map)
     has_pair = "prompt" in columns and "completion" in columns
     pair_is_named = "prompt" in mapped or "completion" in mapped
@@ -107,10 +110,10 @@ def conversation_of(record: Record, columns: Mapping[str, str]) -> list[Message]
 
 
 class Conversation:
-    """Columns are taken out of `unread` as they are used, so that none can be passed over unremarked."""
+    """One row, read as a chat. Each column leaves `unread` as it is used, and the rest are warned of."""
 
     _ARGUMENT_KEYS: tuple[str, ...] = ARGUMENT_KEYS
-    _TEXT_KEYS: tuple[str, ...] = ("text", "value")  # of a part of a message
+    _TEXT_KEYS: tuple[str, ...] = ("text", "value")  # where a content part has its text
 
     def __init__(self, record: Record, columns: Mapping[str, str]) -> None:
         record = self._unpadded(record)
@@ -128,7 +131,7 @@ class Conversation:
         self.remarks += record.remarks_on(self.unread)
 
     def _unpadded(self, record: Record) -> Record:
-        """A table that is saved as JSON keeps its nulls."""
+        """The row without the nulls that a table pads with, which remain if the table is saved as JSON."""
         return replace(record, fields=restored_row(record.fields, {})) if is_padded(record.fields) else record
 
     def _in_usual_form(self, chat: Chat) -> Chat:
@@ -234,7 +237,10 @@ class Conversation:
         return self._joined([self._message(entry, number) for number, entry in enumerate(entries, start=1)], entries)
 
     def _joined(self, messages: list[Message], entries: Sequence[Mapping[str, Any]]) -> list[Message]:
-        """A message that is only a call belongs to the assistant's turn before it, or the model would learn to stop."""
+        """Merge each message that is only a call into the assistant's turn before it.
+
+        Otherwise the model would learn to stop between its text and its call.
+        """
         turns: list[Message] = []
         for message, entry in zip(messages, entries, strict=True):
             if not (message.calls and _speaker(entry) in _CALLING_ROLES and turns and turns[-1].role == "assistant"):
@@ -308,7 +314,7 @@ class Conversation:
         return is_trained
 
     def _extras(self, entry: dict[str, Any], written: Mapping[str, Any], number: int) -> dict[str, Any]:
-        """With their keys as they were spelled."""
+        """A message's remaining keys, in their original spelling, for the template to read."""
         if not entry:
             return {}
         record = self._record
@@ -321,14 +327,14 @@ class Conversation:
         return self._checked(extras, f"message {number}") | {key: int(mark) for key, mark in marks.items()}
 
     def _checked(self, value: Any, name: str, has_own_order: bool = False) -> Any:
-        """With its numbers as numbers."""
+        """The value with its strings validated and its JSON numbers parsed. Notes what a table has changed in it."""
         self.remarks += table_remarks(value, has_own_order)
         record = self._record
         return map_texts(value, lambda x: json.loads(x[:1000]) if isinstance(x, Number) else record.text(x, name))
 
 
 def _is_structured(content: Any) -> bool:
-    """As against text, or a list of parts."""
+    """Whether a tool's result is a JSON object or array, and not text or a list of content parts."""
     if isinstance(content, list):
         return not content or not all(isinstance(part, dict) and "type" in part for part in content)
     return isinstance(content, Mapping)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-_MAX_DEPTH = 50  # of what a message holds
+_MAX_DEPTH = 50  # the deepest nesting in a message's values
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -14,7 +14,7 @@ class Message:
     content: str
     trained: bool = False
     extras: Mapping[str, Any] = field(default_factory=dict)  # its other keys, which the template is given too
-    is_accounted_for: bool = False  # by another example of the same row
+    is_accounted_for: bool = False  # another example of the same row trains it or reports on it
 
     @property
     def calls(self) -> Sequence[Mapping[str, Any]]:
@@ -22,7 +22,7 @@ class Message:
         return [call["function"] for call in self.extras.get("tool_calls", ())]
 
     def as_dict(self) -> dict[str, Any]:
-        """As in transformers, a template finds the reasoning under either of the names that templates read."""
+        """The message as a template gets it. As in transformers, the reasoning is under both of its usual keys."""
         reasoning = [self.extras[key] for key in _REASONING_KEYS if self.extras.get(key) is not None]
         message = {"role": self.role, "content": self.content, **self.extras}
         return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]} if reasoning else message
@@ -37,7 +37,7 @@ class Message:
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
-    variables: Mapping[str, Any] = field(default_factory=dict)  # the row's own for the template, such as `tools`
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the row's template variables, such as `tools`
 
     def texts(self) -> list[str]:
         return [*(text for message in self.messages for text in message.texts()), *texts_in(self.variables)]

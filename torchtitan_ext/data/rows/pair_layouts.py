@@ -72,7 +72,7 @@ def _with_rejected_response(record: Record) -> dict[str, Any]:
 
 
 def _before_response(chat: Any, chosen: Any) -> Any:
-    """A row that serves fine-tuning too has the chosen response at the end of its messages."""
+    """The messages without the chosen response, which ends them in a row that is also meant for fine-tuning."""
     messages, response = as_messages(chat), as_messages(chosen)
     if not (isinstance(messages, list) and messages and role_of(last := messages[-1]) == "assistant"):
         return chat

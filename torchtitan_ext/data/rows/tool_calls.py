@@ -25,7 +25,7 @@ def read_tools(record: Record, value: Any, column: str) -> list[Any]:
 def read_calls(
     record: Record, value: Any, number: int, argument_keys: Sequence[str] = ARGUMENT_KEYS
 ) -> list[dict[str, Any]]:
-    """Of message `number`. Each is `{"type": "function", "function": {"name": ..., "arguments": {...}}}`."""
+    """The calls of message `number`, each as `{"type": "function", "function": {"name": ..., "arguments": ...}}`."""
     calls = decoded(value)
     calls = calls if isinstance(calls, list | tuple) else [calls]
     return [_call(record, decoded(call), number, argument_keys) for call in calls]

@@ -42,7 +42,7 @@ _SAMPLE_BYTES = 4096
 
 
 def format_suffix(path: Path) -> str:
-    """`.jsonl` for `train.JSONL.gz`."""
+    """The suffix that names the format, in lower case: `.jsonl` for `train.JSONL.gz`."""
     return (Path(path.stem) if path.suffix.lower() in _COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
@@ -67,7 +67,7 @@ def find_files(location: str, suffixes: Collection[str]) -> list[Path]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Decompressed and decoded, with `\\n` for every kind of line ending."""
+    """Open a file as text: decompressed, decoded, and with `\\n` for every kind of line ending."""
     with _explaining_errors(path), _open_bytes(path) as file:
         head = file.read(HEAD_BYTES)
         for signature, what in _NOT_TEXT.items():
@@ -90,7 +90,7 @@ def text_chunks(path: Path) -> Iterator[str]:
 
 
 def fingerprint(files: Sequence[Path]) -> str:
-    """Of sizes and contents, not of names. Beyond 64 MiB, evenly spaced samples stand for the contents."""
+    """A hash of the files' sizes and contents, not their names. Beyond 64 MiB, it reads evenly spaced samples."""
     sizes = []
     for path in files:
         with _explaining_errors(path):

@@ -100,7 +100,7 @@ def _through_outages(name: str, open_rows: Callable[[], Iterator[Any]]) -> Itera
 
 
 def _outage(error: BaseException | None) -> str | None:
-    """In a few words, if the hub or the network is at fault and not the request."""
+    """A short description of the error if the hub or the network is at fault, and None if the request is."""
     while error is not None:
         status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
         if isinstance(status, int):

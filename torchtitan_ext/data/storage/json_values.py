@@ -16,7 +16,7 @@ def is_empty(value: Any) -> bool:
 
 
 def keeping_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The last of a key's values counts, as everywhere. The others get names by which they can be reported."""
+    """A dict in which a repeated key has its last value. An earlier value is kept as "KEY (repeated)", to warn of."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         fields |= {f"{key} (repeated)": value for key, value in pairs if not is_empty(value) and value != fields[key]}
@@ -27,7 +27,7 @@ JSON_DECODER = json.JSONDecoder(object_pairs_hook=keeping_repeats, parse_int=Num
 
 
 def decoded(value: Any) -> Any:
-    """Tables often hold a structure as JSON text. Text that is no JSON is returned as it is."""
+    """The structure that a string holds as JSON, as is common in tables. Any other value is returned as it is."""
     try:
         return JSON_DECODER.decode(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -26,6 +26,8 @@ _RUN_OUTPUT_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Purpose:
+    """Whether a folder is read for training or for validation, which decides the splits that are taken from it."""
+
     is_held_out: bool = False
     held_out_elsewhere: str | None = None  # validation.dataset_path, which must not be trained on
 
@@ -63,7 +65,7 @@ def select_files(location: str, suffixes: Collection[str], purpose: Purpose) -> 
 
 
 def _glob_selection(location: str, files: list[Path], purpose: Purpose) -> Selection:
-    """It says exactly what is meant, so all of it is read."""
+    """Select every match, since a glob or a file's name says exactly what is meant."""
     if len(files) == 1:
         return Selection(files)
     selection = Selection(files, [f"Reading {len(files):,} files that match {location}: {first_few(files)}."])
@@ -74,7 +76,7 @@ def _glob_selection(location: str, files: list[Path], purpose: Purpose) -> Selec
 
 
 def _never_data(folder: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, str]]:
-    """Files, and whole subfolders."""
+    """The files and whole subfolders that are not data for any purpose, each with the reason."""
     for root, subfolders, names in os.walk(folder):
         parent, is_dump_folder = Path(root), _is_a_dump_folder(Path(root))
         if {"manifest.json", "checksums.json"} <= set(names) or (is_dump_folder and parent != folder):
@@ -103,7 +105,7 @@ def _never_data(folder: Path, suffixes: Collection[str]) -> Iterator[tuple[Path,
 
 
 def _is_a_dump_folder(folder: Path) -> bool:
-    """By the lock that a run leaves in its dump folder and in its checkpoint folder."""
+    """Whether a run writes here, as shown by the lock file that it leaves in its dump and checkpoint folders."""
     locks = (folder / name for name in (".lock", ".save.lock"))
     return any(os.access(lock, os.R_OK) and lock.is_file() and lock.read_bytes()[:8] == b"process " for lock in locks)
 

@@ -32,7 +32,7 @@ class Corpus:
     shards: Sequence[Shard]
     fingerprint: str
     countable: bool = True  # whether it is finite and near enough to be read through just to count it
-    account: Account = field(default_factory=Account)  # which reading the shards adds to
+    account: Account = field(default_factory=Account)  # collects remarks as the shards are read
     selection: Selection | None = None
 
     def noting_special_tokens(self, tokenizer: Tokenizer) -> "Corpus":
@@ -61,7 +61,7 @@ PieceReader = Callable[[], Iterator[Piece]]
 
 
 def piece_readers(corpus: Corpus, tokenizer: Tokenizer) -> list[PieceReader]:
-    """One for each shard."""
+    """For each shard, a function that reads its documents as pieces."""
 
     def read(shard: Shard) -> Iterator[Piece]:
         for document in shard():

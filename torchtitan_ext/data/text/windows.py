@@ -30,7 +30,7 @@ class _Cursor(NamedTuple):
 
 @dataclass
 class TextOrder:
-    """Shuffling reorders the shards, and the windows within blocks of SHUFFLE_BLOCK_TOKENS."""
+    """The order of a text's windows. Shuffling reorders the shards, and the windows in each block of tokens."""
 
     corpus: Corpus
     readers: Sequence[PieceReader]
@@ -81,7 +81,7 @@ class TextOrder:
         return sum(len(tokens) for tokens, _ in track(self._epoch(_Cursor()), "Counting tokens"))
 
     def _checksummed_windows(self, start: Position) -> Iterator[tuple[np.ndarray, Position]]:
-        """Each position also says how many windows came before it, and what was in them."""
+        """The windows, with positions that also hold the count and the checksum of all windows so far."""
         if start and "checksum" not in start:
             yield from self._shuffled_windows(start)
             return
@@ -91,7 +91,7 @@ class TextOrder:
             yield window, position | {"windows": windows, "checksum": checksum}
 
     def _shuffled_windows(self, start: Position) -> Iterator[tuple[np.ndarray, Position]]:
-        """The position is where the current block begins in the text, and how many of its windows are used."""
+        """Each window and the position after it: where its block begins, and how many windows of that are used."""
         block_start = _Cursor(*(start.get(name, 0) for name in _Cursor._fields))
         used = start.get("window", 0)
         block_windows = max(1, SHUFFLE_BLOCK_TOKENS // (self.seq_len + 1)) if self.shuffle else 1

@@ -20,6 +20,8 @@ _STALE_KEYS = {
 
 @dataclass(frozen=True)
 class SideFiles:
+    """The settings and files that came with a tokenizer, kept so that an export can write them again."""
+
     tokenizer_settings: dict[str, Any] = field(default_factory=dict)
     generation_settings: dict[str, Any] = field(default_factory=dict)
     model_settings: dict[str, Any] = field(default_factory=dict)
@@ -43,11 +45,12 @@ def _token_texts(entry: Any) -> Any:
 
 
 def settings_to_keep(path: Path | None) -> dict[str, Any]:
+    """A file's settings, without those that would be stale in an export."""
     return {key: value for key, value in (read_settings(path) if path else {}).items() if key not in _STALE_KEYS}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The object in a JSON file, or an empty one if there is no such file."""
     if not path.is_file():
         return {}
     try:

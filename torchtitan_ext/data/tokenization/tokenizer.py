@@ -42,7 +42,7 @@ class Tokenizer:
     chat_template: str | None = field(default=None, repr=False)
     other_stop_ids: tuple[int, ...] = ()
     companions: SideFiles = field(default_factory=SideFiles, repr=False)
-    parses_special_tokens: bool = False  # that are typed in the data
+    parses_special_tokens: bool = False  # whether a special token typed in the data is read as that token
     model_vocab_size: int | None = None  # if known; a tokenizer may have spare tokens beyond it
     other_templates: Mapping[str, str] = field(default_factory=dict, repr=False)  # by name, such as "tool_use"
 
@@ -65,7 +65,7 @@ class Tokenizer:
 
     @property
     def trailing_added_tokens(self) -> int:
-        """Those that were added after the vocabulary, such as one for padding. A model may have no rows for them."""
+        """The number of tokens added after the vocabulary, as for padding. A model may have no rows for them."""
         added = self.pipeline.get_added_tokens_decoder()
         return next((count for count in range(len(added)) if self.vocab_size - 1 - count not in added), len(added))
 
@@ -114,12 +114,12 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for tokenizers that give the same ids, whichever files and library version they came from."""
+        """A hash that is equal for tokenizers that give the same ids, whatever their files and library version."""
         facts = sorted(self.pipeline.get_vocab().items()), self.bos_id, self.encode(_FINGERPRINT_TEXT)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens, and one that is typed in `text` stays text unless `parses_special_tokens`."""
+        """The ids, with no BOS or EOS. A special token in `text` stays text unless `parses_special_tokens`."""
         return self._text_pipeline.encode(text, add_special_tokens=False).ids
 
     def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
@@ -140,7 +140,7 @@ class Tokenizer:
 
     @cached_property
     def markup_pipeline(self) -> tokenizers.Tokenizer:
-        """For text in which special tokens are meant as such: what a chat template has rendered."""
+        """The pipeline that reads special tokens as tokens, for the text that a chat template has rendered."""
         return self.bare_pipeline(parse_special_tokens=True)
 
     @cached_property
@@ -148,7 +148,7 @@ class Tokenizer:
         return self.bare_pipeline(parse_special_tokens=self.parses_special_tokens)
 
     def adding_bos(self) -> Tokenizer:
-        """One whose saved pipeline begins each text with BOS, if it has one."""
+        """A tokenizer whose saved pipeline begins each text with BOS, if there is a BOS token."""
         if self.bos_id is None:
             return self
         pipeline, bos = tokenizers.Tokenizer.from_str(self.pipeline.to_str()), self.named_tokens["bos_token"]
@@ -193,12 +193,15 @@ class Tokenizer:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A regular expression that takes the longest."""
+    """A regular expression that matches any of the texts, and prefers the longest."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
 
 
 def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
-    """Version 5 saves a list under a key where version 4 expects a dict. Both read the list under its older key."""
+    """The settings in a form that transformers 4 can read.
+
+    Version 5 saves a list under a key where version 4 expects a dict. Both read the list under its older key.
+    """
     if not isinstance(extra := settings.get("extra_special_tokens"), list):
         return settings
     listed = settings.get("additional_special_tokens") or []
@@ -207,7 +210,7 @@ def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_default(template: str, settings: dict[str, Any]) -> Any:
-    """A model may have further templates by name, such as one for tools."""
+    """The `chat_template` setting with `template` as its default. Other named ones, as for tools, stay."""
     if not isinstance(named := settings.get("chat_template"), list):
         return template
     return [{"name": "default", "template": template}, *(entry for entry in named if entry.get("name") != "default")]
@@ -307,7 +310,7 @@ def _load_hugging_face(path: Path, adds_missing_tokens: bool) -> Tokenizer:
 
 
 def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """Those that only the settings name."""
+    """Add the tokens that the settings name and tokenizer.json lacks."""
     numbered = settings.get("added_tokens_decoder", {})
     extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     entries = [

@@ -40,7 +40,7 @@ _BOUNDARY_TOKEN = (
 
 @dataclass
 class Tally:
-    """What became of the rows."""
+    """Counts of the rows that were read, cut, dropped and split."""
 
     rows: int = 0
     cut: int = 0
@@ -50,14 +50,14 @@ class Tally:
     uncut_lengths: array = field(default_factory=lambda: array("i"))  # in tokens, of each row that was tokenized
     trained_tokens: int = 0
     account: Account = field(default_factory=Account)
-    split: int = 0  # into several examples, for the sake of earlier turns
+    split: int = 0  # rows that give several examples, because the template changes earlier turns
 
     def drop(self, where: str, reason: str) -> None:
         self.dropped[reason] += 1
         self.first_dropped.setdefault(reason, where)
 
     def losses(self) -> list[str]:
-        """In words: the rows that were cut or dropped."""
+        """Descriptions of the rows that were cut or dropped, for the log."""
         cut = [f"{self.cut:,} cut to the sequence length, losing the end of a response"] if self.cut else []
         return cut + [f"{n:,} dropped: {why} (first at {self.first_dropped[why]})" for why, n in self.dropped.items()]
 
@@ -101,7 +101,7 @@ class Examples:
         return [self[example * self.runs_per_example + side] for side in range(self.runs_per_example)]
 
     def sizes(self) -> list[int]:
-        """The places that each takes in a sequence. Its last token is only a label."""
+        """The positions that each example takes in a sequence. Its last token is only a label, and takes none."""
         return (np.diff(self._offsets) - 1).reshape(-1, self.runs_per_example).sum(1).tolist()
 
     def fingerprint(self) -> str:
@@ -131,7 +131,7 @@ class Examples:
         return with_json_cells(without_blank_synonyms(record, column_map), column_map)
 
     def _read(self, record: Record) -> tuple[Sequence[Chat], list[str], Iterable[str]]:
-        """With the remarks on it, and the columns that are not read."""
+        """The row's chats, the remarks on it, and the columns that are not read."""
         columns = choose_columns(record, self._options.column_map)
         record, remarks = with_message_lists(record, columns)
         conversation = self.conversation(record, columns)

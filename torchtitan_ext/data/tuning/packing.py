@@ -33,7 +33,7 @@ def pack(order: Iterable[int], sizes: Sequence[int], capacity: int, open_rows: i
 
 @dataclass
 class ExampleOrder:
-    """No step spans two epochs, so an epoch's last step may be short of rows."""
+    """The order of the examples. No step spans two epochs, so an epoch's last step may be short of rows."""
 
     name: str
     examples: Examples

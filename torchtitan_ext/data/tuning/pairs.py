@@ -87,7 +87,7 @@ class Pairs(Examples):
         return chosen.split()[:1] == rejected.split()[:1] or len(shared) >= 8  # some scripts have no spaces
 
     def _lacks_a_request(self, messages: Sequence[Message], has_prompt: bool) -> bool:
-        """A system message is no prompt, unless the row gives it as the whole of one."""
+        """Whether the user asks nothing. A system message counts only if the row gives it as the whole prompt."""
         requests = [message.content.strip() for message in messages if message.role == "user"]
         return not any(requests) and (bool(requests) or not has_prompt)
 
@@ -105,7 +105,7 @@ class Pairs(Examples):
         ]
 
     def _as_one(self, chat: Chat, examples: Sequence[Rendered]) -> Rendered:
-        """A side is scored as one sequence, so it cannot be cut into several."""
+        """One side of a pair as a single example. It is scored as one sequence, so it cannot be split into several."""
         if len(useful := [each for each in examples if each.trained_spans] or examples[:1]) == 1:
             return useful[0]
         own = self._format.for_chat(chat)
@@ -155,7 +155,7 @@ def _side(
 
 
 def _may_be_a_prompt(value: Any) -> bool:
-    """Messages and prose may be one, unlike an id or a label."""
+    """Whether a cell holds messages or prose, and not an id or a label."""
     if not isinstance(value, str):
         return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
     return len(value.split()) > 1 or value.rstrip().endswith("?") or not value.isascii()
