@@ -34,11 +34,11 @@ __all__ = ["Checkpointer", "Progress", "RunDescription"]
 
 logger = logging.getLogger(__name__)
 
-_SNAPSHOT_SHARE = 0.8  # of the available host memory; the steps that run meanwhile need some too
+_SNAPSHOT_SHARE = 0.8  # the share of free host memory that a snapshot may take; training needs some too
 
 
 class Checkpointer:
-    """Enter it before the model is allocated: whatever can be refused is refused then."""
+    """Saves and resumes one run. Enter it before the model is allocated, so that a refusal comes early."""
 
     def __init__(self, options: CheckpointOptions, dump_folder: Path, run: RunDescription) -> None:
         self.folder = Path(dump_folder) / Path(options.folder).expanduser()
@@ -46,7 +46,7 @@ class Checkpointer:
         self._added = {each.name for each in run.added}
         self._saves = options.enable and not options.load_only
         self._start = Start()
-        self._holds = ExitStack()  # on what is to be loaded, which another run may want to prune
+        self._prune_locks = ExitStack()  # keep another run from pruning what is to be loaded
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._pending: Future[None] | None = None
@@ -61,8 +61,8 @@ class Checkpointer:
                 if self._saves:
                     # Its own lock file, since this may be the dump folder, which the trainer holds.
                     self._ranks.first(lambda: stack.enter_context(folders.hold_folder(self.folder, ".save.lock")))
-                    self._try_folder()
-                stack.enter_context(self._holds)
+                    self._check_folder()
+                stack.enter_context(self._prune_locks)
                 self._choose_start()
             self._background = stack.enter_context(ThreadPoolExecutor(1, "checkpoint"))
             self._exit_stack = stack.pop_all()
@@ -73,7 +73,7 @@ class Checkpointer:
         if self._start.state and self._start.state.parent == self.folder:
             self._saved_step = self._start.progress.step
         for notice in self._start.notices:
-            _tell(logging.WARNING, notice)
+            _log_on_rank_0(logging.WARNING, notice)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -84,9 +84,9 @@ class Checkpointer:
     def _choose_start(self) -> None:
         self._start = self._ranks.first(lambda: choose_start(self._options, self.folder, self._run))
         for path in filter(None, (self._start.state, self._start.weights)):
-            self._holds.enter_context(folders.kept_from_pruning(path))
+            self._prune_locks.enter_context(folders.kept_from_pruning(path))
 
-    def _try_folder(self) -> None:
+    def _check_folder(self) -> None:
         trial = folders.unfinished(self.folder / "trial")
 
         def write() -> None:
@@ -117,7 +117,10 @@ class Checkpointer:
         return self._open(self._start.weights) if self._start.weights else None
 
     def objective_state(self, of_another_run: bool = False) -> bytes | None:
-        """What the resumed run has kept. With `of_another_run`, a run whose place in the data is taken counts too."""
+        """The objective's saved state, if the run resumes.
+
+        With `of_another_run`, also the state of another run whose position in the data this one takes over.
+        """
         takes_over = of_another_run and self._start.progress.data_state is not None
         if not (self._start.state and (self._start.is_own_run or takes_over)):
             return None
@@ -150,7 +153,7 @@ class Checkpointer:
                 if self._ranks.first(path.exists):
                     raise
                 self._choose_start()  # another run has pruned it all the same
-        self._holds.close()
+        self._prune_locks.close()
         self._saved_best = self._start.progress.best
         self._set_later_steps_aside()
         self._saved_at = time.monotonic()
@@ -169,7 +172,7 @@ class Checkpointer:
 
         with self._explaining(f"Cannot load {path.name}"):
             self._ranks.each(restore)
-        _tell(logging.INFO, f"Loaded {path}: resuming after step {self._start.progress.step}")
+        _log_on_rank_0(logging.INFO, f"Loaded {path}: resuming after step {self._start.progress.step}")
 
     def _set_later_steps_aside(self) -> None:
         """After going back, later steps must be neither overwritten nor resumed in place of the new ones."""
@@ -178,7 +181,9 @@ class Checkpointer:
             with self._explaining("Cannot set the later checkpoints aside"):
                 aside = self._ranks.first(lambda: folders.set_aside(later))
             names = ", ".join(path.name for path in later)
-            _tell(logging.WARNING, f"Moved {names} to {aside}. Delete that folder when you no longer want them.")
+            _log_on_rank_0(
+                logging.WARNING, f"Moved {names} to {aside}. Delete that folder when you no longer want them."
+            )
 
     def check_space(self, state: TrainingState) -> None:
         """Refuse to train if not even one save fits on the disk, and warn if they will not all fit."""
@@ -191,7 +196,7 @@ class Checkpointer:
         if free < size:
             raise UserError(f"{room}. Free some disk space, or set checkpoint.folder to another disk.")
         if free // size < self._saves_to_hold():
-            _tell(
+            _log_on_rank_0(
                 logging.WARNING,
                 f"{room}: the disk will be full after {free // size} more. Free some space, or set "
                 "checkpoint.keep_latest_k, which needs room for one more than it keeps.",
@@ -211,7 +216,7 @@ class Checkpointer:
         return min(bounds, default=3)  # of an unknown number, room for so few deserves a warning
 
     def is_due(self, step: int) -> bool:
-        """By this rank's clock, if the interval is in seconds: the ranks must then agree before they save."""
+        """Whether to save after `step`. An interval in seconds goes by this rank's clock, so the ranks must agree."""
         options = self._options
         if not self._saves:
             return False
@@ -250,7 +255,7 @@ class Checkpointer:
         return list(list_pieces(state, progress, not self._run.adapters_only, weights_only, dtype, self._added))
 
     def save_after_failure(self, state: TrainingState, progress: Progress) -> Path | None:
-        """At once, and pruning nothing: if the run has diverged, an earlier step is the one to go back to."""
+        """Save synchronously and prune nothing: if the run has diverged, it must go back to an earlier step."""
         with suppress(UserError):  # this save takes the place of one that failed
             self.wait()
         self._options = self._options.model_copy(update={"async_mode": "disabled", "keep_latest_k": 0})
@@ -271,7 +276,7 @@ class Checkpointer:
         for machine, _, available in reports:
             if needed[machine] > _SNAPSHOT_SHARE * available:
                 if not self._has_explained_fallback:
-                    _tell(
+                    _log_on_rank_0(
                         logging.WARNING,
                         f"checkpoint.async_mode needs {format_size(needed[machine])} of host memory for a copy of the "
                         f"state, and {format_size(available)} is available. Training waits for each save meanwhile.",
@@ -294,7 +299,7 @@ class Checkpointer:
             self._ranks.first(lambda: self._finish_folder(path, {k: v for files in by_rank for k, v in files.items()}))
             self._ranks.first(lambda: self._prune(best))
         self._saved_step, self._saved_best = folders.step_of(path), best
-        _tell(logging.INFO, f"Saved {path} in {time.monotonic() - began:.1f} s")
+        _log_on_rank_0(logging.INFO, f"Saved {path} in {time.monotonic() - began:.1f} s")
 
     def _finish_folder(self, path: Path, tensor_files: dict[str, list[Segment]]) -> None:
         draft = folders.unfinished(path)
@@ -333,6 +338,6 @@ class Checkpointer:
             raise UserError(f"{failure}: {error.strerror or error} ({where}). {fix}, and run again.{safe}") from None
 
 
-def _tell(level: int, message: str) -> None:
+def _log_on_rank_0(level: int, message: str) -> None:
     if dist.get_rank() == 0:
         logger.log(level, message)

@@ -22,16 +22,16 @@ _DATA_KEYS = ("training.dataset", "training.dataset_path", "data.hub_revision", 
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """The checkpoint whose position in the data a run will take."""
+class EarlierCheckpoint:
+    """The checkpoint from which a run takes its position in the data."""
 
     path: Path
     manifest: Manifest
     config: Config
-    is_resumed: bool  # and not another run's, which this one starts from
+    is_resumed: bool  # False if it is another run's checkpoint, which this one starts from
 
     @classmethod
-    def find(cls, config: Config) -> "Earlier | None":
+    def find(cls, config: Config) -> "EarlierCheckpoint | None":
         options = config.checkpoint
         folder = Path(config.job.dump_folder).expanduser() / Path(options.folder).expanduser()
         try:
@@ -51,13 +51,15 @@ class Earlier:
         now = self.config.flat()
         return all((self.manifest.config.get(key) or None) == (now[key] or None) for key in keys)  # some keys are newer
 
-    def with_its_sources(self) -> Config:
+    def pinned_config(self) -> Config:
         """The config, with the revisions and the reader that the run began with."""
         model, data, saved = self.config.model, self.config.data, self.manifest
         if self.has_same_base and (revision := (saved.base_weights or {}).get("revision")):
             model = model.model_copy(update={"revision": revision})
         restarts_data = "dataloader" in self.config.checkpoint.exclude_from_loading
-        if not restarts_data or self._has_same("checkpoint.exclude_from_loading", *_DATA_KEYS):  # it acts once
+        if not restarts_data or self._has_same(
+            "checkpoint.exclude_from_loading", *_DATA_KEYS
+        ):  # the exclusion applies once
             source = saved.data_source or {}
             data = data.model_copy(update={"reader_version": data.reader_version or migrations.reader_version(saved)})
             revisions = source.get("mix_revisions") or [source.get("hub_revision")]
@@ -67,25 +69,28 @@ class Earlier:
 
     @property
     def decisions(self) -> dict[str, Any] | None:
-        """What the resumed run has settled for itself. None for a new run."""
+        """The values that options such as "auto" took in the resumed run. None for a new run."""
         return migrations.decisions(self.manifest) if self.is_resumed and self.manifest.step else None
 
     @property
     def has_same_base(self) -> bool:
-        """By its name."""
+        """Whether the run resumes, and its config names the same base weights as the checkpoint's."""
         path_keys = ["checkpoint.initial_load_path"] if self.config.checkpoint.initial_load_in_hf else []
         return self.is_resumed and self._has_same(*_WEIGHTS_KEYS, *_NEW_TOKEN_KEYS, *path_keys)
 
     @property
-    def stands_in_for_base(self) -> bool:
-        """A base that is in a folder here is read again, so that a change to it is noticed."""
+    def replaces_remote_base(self) -> bool:
+        """Whether the architecture comes from the checkpoint, because the base model is not in a local folder.
+
+        A local base is read again, so that a change to it is noticed.
+        """
         location = self.config.model.weights_location(self.config.checkpoint)
-        return self.has_same_base and bool(location) and not _is_here(location)
+        return self.has_same_base and bool(location) and not _exists_locally(location)
 
     @property
     def architecture(self) -> ModelArgs | None:
         try:
-            return self.manifest.model_args if self.stands_in_for_base else None
+            return self.manifest.model_args if self.replaces_remote_base else None
         except (KeyError, TypeError, UserError):
             return None
 
@@ -94,8 +99,8 @@ class Earlier:
         model = self.config.model
         location = model.tokenizer_path or model.weights_location(self.config.checkpoint) or model.hf_assets_path
         is_same = self.has_same_base and self._has_same("model.tokenizer_path")
-        return self.path / "tokenizer" if is_same and location and not _is_here(location) else None
+        return self.path / "tokenizer" if is_same and location and not _exists_locally(location) else None
 
 
-def _is_here(location: Any) -> bool:
+def _exists_locally(location: Any) -> bool:
     return Path(location).expanduser().exists()

@@ -31,12 +31,12 @@ class DamagedCheckpoint(UserError):
     def __init__(self, checkpoint: Path, fault: str) -> None:
         step = step_of(checkpoint) or 0
         earlier = [other for other in list_steps(checkpoint.parent) if other < step]
-        way_out = (
+        fix = (
             f"Go back to step-{earlier[-1]}, the one before; to resume, add --checkpoint.load_step {earlier[-1]}."
             if earlier
             else "There is no earlier one. Restore it from a copy, or move it away to start again."
         )
-        super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}. {way_out}")
+        super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}. {fix}")
 
 
 def step_of(checkpoint: Path) -> int | None:
@@ -73,7 +73,7 @@ def newest_checkpoint(dump_folder: Path, step: int | None = None) -> Path:
 
 
 def read_newest(dump_folder: Path, step: int | None, read: Callable[[Path], T]) -> T:
-    """`read(newest_checkpoint(...))`, beside a run that may be pruning. If that one goes, the newer one is read."""
+    """Call `read` on the newest checkpoint. If a running job prunes it meanwhile, try the one that replaced it."""
     path = newest_checkpoint(dump_folder, step)
     while True:
         try:
@@ -159,7 +159,7 @@ def prune(folder: Path, keep: int, best: int | None = None, earlier_bests: Seque
 
 
 def remove_step(path: Path) -> None:
-    """Unless it is no longer as we wrote it, or is being read."""
+    """Delete a checkpoint, unless it has been changed since it was saved, or is being read."""
     if not _is_prunable(path):
         return
     try:

@@ -11,7 +11,7 @@ from torchtitan_ext.data.rows.messages import Chat, Message, map_texts
 from torchtitan_ext.data.rows.tool_calls import ARGUMENT_KEYS, are_listed_in, is_padded, read_calls, read_tools, wrapped
 from torchtitan_ext.data.storage.json_values import JSON_DECODER, Number, decoded, is_empty
 from torchtitan_ext.data.storage.records import Record, lower_keys
-from torchtitan_ext.data.storage.tables import Respelled, Struct, WholeFloat, doubts, restored_row
+from torchtitan_ext.data.storage.tables import Reformatted, Struct, WholeFloat, restored_row, table_remarks
 from torchtitan_ext.errors import quoted
 
 # The names that are recognised without `data.columns`, by the part that the column plays.
@@ -35,7 +35,7 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call
 _CALL_KEYS = ("tool_calls", "function_call")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_VERDICTS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
+_KTO_LABELS = ("label", "kto_tag")  # false where KTO is to steer the model away from the response
 _TWO_TURNS = (
     "a response follows another message of the assistant's, so a stop token comes between them. "
     "Put a turn's text and all of its calls in one message"
@@ -47,7 +47,7 @@ _TRUTH = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0"
 
 
 def find_columns(record: Record, column_map: Mapping[str, str]) -> tuple[dict[str, str], set[str]]:
-    """From each part that the row has to the column that plays it, and the parts that the user has named."""
+    """The column for each part that the row has (prompt, completion, ...), and the parts that the user named."""
     mapped = {}
     for ours, theirs in column_map.items():
         for part in (part for part, names in _COLUMNS.items() if ours in names):
@@ -63,7 +63,10 @@ def find_columns(record: Record, column_map: Mapping[str, str]) -> tuple[dict[st
 def without_blank_synonyms(
     record: Record, column_map: Mapping[str, str], more_synonyms: Sequence[Sequence[str]] = ()
 ) -> Record:
-    """In a table of rows in several layouts, each row has the others' columns too, with nothing in them."""
+    """The row without each empty column that has a filled synonym.
+
+    In a table that mixes layouts, each row has the other layouts' columns too, with nothing in them.
+    """
     named, fields = {theirs.lower() for theirs in column_map.values()}, dict(record.fields)
     for names in (*_COLUMNS.values(), *more_synonyms):
         present = [name for name in names if name in fields and name not in named]
@@ -74,7 +77,7 @@ def without_blank_synonyms(
 
 
 def choose_columns(record: Record, column_map: Mapping[str, str]) -> dict[str, str]:
-    """Those of the row's layout."""
+    """The column for each part of the row's layout: either messages, or a prompt and a completion."""
     columns, mapped = find_columns(record, column_map)
     has_pair = "prompt" in columns and "completion" in columns
     pair_is_named = "prompt" in mapped or "completion" in mapped
@@ -107,10 +110,10 @@ def conversation_of(record: Record, columns: Mapping[str, str]) -> list[Message]
 
 
 class Conversation:
-    """Columns are taken out of `unread` as they are used, so that none can be passed over unremarked."""
+    """One row, read as a chat. Each column leaves `unread` as it is used, and the rest are warned of."""
 
     _ARGUMENT_KEYS: tuple[str, ...] = ARGUMENT_KEYS
-    _TEXT_KEYS: tuple[str, ...] = ("text", "value")  # of a part of a message
+    _TEXT_KEYS: tuple[str, ...] = ("text", "value")  # where a content part has its text
 
     def __init__(self, record: Record, columns: Mapping[str, str]) -> None:
         record = self._unpadded(record)
@@ -128,7 +131,7 @@ class Conversation:
         self.remarks += record.remarks_on(self.unread)
 
     def _unpadded(self, record: Record) -> Record:
-        """A table that is saved as JSON keeps its nulls."""
+        """The row without the nulls that a table pads with, which remain if the table is saved as JSON."""
         return replace(record, fields=restored_row(record.fields, {})) if is_padded(record.fields) else record
 
     def _in_usual_form(self, chat: Chat) -> Chat:
@@ -153,7 +156,7 @@ class Conversation:
         return self._text(self._take(part), self._columns[part]) if part in self._columns else ""
 
     def _text(self, value: Any, name: str) -> str:
-        self.remarks += [value.remark] if isinstance(value, Respelled) else []
+        self.remarks += [value.remark] if isinstance(value, Reformatted) else []
         return self._record.text(value, name)
 
     def _turns(self) -> list[Message]:
@@ -213,14 +216,14 @@ class Conversation:
                     f'this row has "{column}", but only text can be trained, and its answer would be learnt without '
                     "that. Remove such rows, or the column if the answers do not depend on it."
                 )
-        for column in _VERDICTS:
-            verdict = str(self.unread.get(column)).lower()
-            if verdict == "false":
+        for column in _KTO_LABELS:
+            label = str(self.unread.get(column)).lower()
+            if label == "false":
                 raise self._record.error(
                     f'this row has "{column}": false, which marks a response to avoid, and here it would be taught. '
                     "Keep only the rows in which it is true, or remove the column if it means something else."
                 )
-            if verdict == "true":
+            if label == "true":
                 del self.unread[column]
 
     def _take_messages(self, part: str) -> list[Message]:
@@ -234,7 +237,10 @@ class Conversation:
         return self._joined([self._message(entry, number) for number, entry in enumerate(entries, start=1)], entries)
 
     def _joined(self, messages: list[Message], entries: Sequence[Mapping[str, Any]]) -> list[Message]:
-        """A message that is only a call belongs to the assistant's turn before it, or the model would learn to stop."""
+        """Merge each message that is only a call into the assistant's turn before it.
+
+        Otherwise the model would learn to stop between its text and its call.
+        """
         turns: list[Message] = []
         for message, entry in zip(messages, entries, strict=True):
             if not (message.calls and _speaker(entry) in _CALLING_ROLES and turns and turns[-1].role == "assistant"):
@@ -308,7 +314,7 @@ class Conversation:
         return is_trained
 
     def _extras(self, entry: dict[str, Any], written: Mapping[str, Any], number: int) -> dict[str, Any]:
-        """With their keys as they were spelled."""
+        """A message's remaining keys, in their original spelling, for the template to read."""
         if not entry:
             return {}
         record = self._record
@@ -321,14 +327,14 @@ class Conversation:
         return self._checked(extras, f"message {number}") | {key: int(mark) for key, mark in marks.items()}
 
     def _checked(self, value: Any, name: str, has_own_order: bool = False) -> Any:
-        """With its numbers as numbers."""
-        self.remarks += doubts(value, has_own_order)
+        """The value with its strings validated and its JSON numbers parsed. Notes what a table has changed in it."""
+        self.remarks += table_remarks(value, has_own_order)
         record = self._record
         return map_texts(value, lambda x: json.loads(x[:1000]) if isinstance(x, Number) else record.text(x, name))
 
 
 def _is_structured(content: Any) -> bool:
-    """As against text, or a list of parts."""
+    """Whether a tool's result is a JSON object or array, and not text or a list of content parts."""
     if isinstance(content, list):
         return not content or not all(isinstance(part, dict) and "type" in part for part in content)
     return isinstance(content, Mapping)

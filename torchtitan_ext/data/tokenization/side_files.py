@@ -19,16 +19,18 @@ _STALE_KEYS = {
 
 
 @dataclass(frozen=True)
-class Companions:
+class SideFiles:
+    """The settings and files that came with a tokenizer, kept so that an export can write them again."""
+
     tokenizer_settings: dict[str, Any] = field(default_factory=dict)
     generation_settings: dict[str, Any] = field(default_factory=dict)
     model_settings: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path) -> "Companions":
+    def read(cls, folder: Path) -> "SideFiles":
         names = ("tokenizer_config.json", "generation_config.json", "config.json")
-        tokenizer, generation, model = (lasting_settings(folder / name) for name in names)
+        tokenizer, generation, model = (settings_to_keep(folder / name) for name in names)
         # transformers reads this older file only if the settings do not list the added tokens, and ours do.
         roles = read_settings(folder / "special_tokens_map.json")
         tokenizer = {role: _token_texts(token) for role, token in roles.items()} | tokenizer
@@ -42,12 +44,13 @@ def _token_texts(entry: Any) -> Any:
     return entry.get("content", entry) if isinstance(entry, dict) else entry
 
 
-def lasting_settings(path: Path | None) -> dict[str, Any]:
+def settings_to_keep(path: Path | None) -> dict[str, Any]:
+    """A file's settings, without those that would be stale in an export."""
     return {key: value for key, value in (read_settings(path) if path else {}).items() if key not in _STALE_KEYS}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The object in a JSON file, or an empty one if there is no such file."""
     if not path.is_file():
         return {}
     try:

@@ -13,6 +13,7 @@ from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.chats.earlier_turns import render_examples
 from torchtitan_ext.data.chats.encoding import CHARS_PER_TURN
 from torchtitan_ext.data.chats.format import ChatFormat, Rendered
+from torchtitan_ext.data.chats.omissions import BAD_TOOL_NAME
 from torchtitan_ext.data.order import Row, Run, in_groups
 from torchtitan_ext.data.rows.account import Account
 from torchtitan_ext.data.rows.cells import with_json_cells, with_message_lists
@@ -29,8 +30,9 @@ NO_PROMPT = "no prompt"
 _PROMPT_TOO_LONG = "the prompt alone fills the sequence"
 TOO_LONG = "longer than a sequence"
 _NOTHING_SHOWN = "the chat template shows none of its responses"
+_ONLY_BAD_CALLS = "no response but a call of a tool whose name has a character that must be escaped"
 _TAIL_IS_CUT = "what follows the last response does not fit in the sequence, and is cut"
-_STRADDLES = (
+_BOUNDARY_TOKEN = (
     "one token spans the end of a prompt and the start of its response, so inference gives that prompt other tokens. "
     "Strip the response, or end the generation prompt with a line break"
 )
@@ -38,7 +40,7 @@ _STRADDLES = (
 
 @dataclass
 class Tally:
-    """What became of the rows."""
+    """Counts of the rows that were read, cut, dropped and split."""
 
     rows: int = 0
     cut: int = 0
@@ -48,14 +50,14 @@ class Tally:
     uncut_lengths: array = field(default_factory=lambda: array("i"))  # in tokens, of each row that was tokenized
     trained_tokens: int = 0
     account: Account = field(default_factory=Account)
-    split: int = 0  # into several examples, for the sake of earlier turns
+    split: int = 0  # rows that give several examples, because the template changes earlier turns
 
     def drop(self, where: str, reason: str) -> None:
         self.dropped[reason] += 1
         self.first_dropped.setdefault(reason, where)
 
     def losses(self) -> list[str]:
-        """In words: the rows that were cut or dropped."""
+        """Descriptions of the rows that were cut or dropped, for the log."""
         cut = [f"{self.cut:,} cut to the sequence length, losing the end of a response"] if self.cut else []
         return cut + [f"{n:,} dropped: {why} (first at {self.first_dropped[why]})" for why, n in self.dropped.items()]
 
@@ -78,15 +80,14 @@ class Examples:
         self._tokens, self._offsets = array("i"), array("q", [0])
         self._format, self._options, self._seq_len = chat, options, seq_len
         self.tally = Tally()
-        for group in in_groups(filter(None, map(self._counted, records)), _size_of, _CHARS_PER_CALL):
+        for group in in_groups(filter(None, map(self._read_and_count, records)), _size_of, _CHARS_PER_CALL):
             by_row = self._render(group)
             runs = iter(chat.encode([rendered for own in by_row for rendered in own]))
             for row, own in zip(group, by_row, strict=True):
                 own_runs = list(islice(runs, len(own)))
                 for rendered, run in zip(own, own_runs, strict=True):
                     row.remarks += [*rendered.remarks, *chat.remarks_on_tokens(run.tokens[: seq_len + 1], row.where)]
-                row.remarks += [_STRADDLES] * any(run.straddles for run in own_runs)
-                row.remarks = list(map(chat.advising, row.remarks))
+                row.remarks += [_BOUNDARY_TOKEN] * any(run.has_boundary_token for run in own_runs)
                 self._add(row, own_runs)
 
     def __len__(self) -> int:
@@ -100,7 +101,7 @@ class Examples:
         return [self[example * self.runs_per_example + side] for side in range(self.runs_per_example)]
 
     def sizes(self) -> list[int]:
-        """The places that each takes in a sequence. Its last token is only a label."""
+        """The positions that each example takes in a sequence. Its last token is only a label, and takes none."""
         return (np.diff(self._offsets) - 1).reshape(-1, self.runs_per_example).sum(1).tolist()
 
     def fingerprint(self) -> str:
@@ -108,7 +109,7 @@ class Examples:
         digest.update(self._tokens)
         return digest.hexdigest()[:16]
 
-    def _counted(self, record: Record) -> ReadRow | None:
+    def _read_and_count(self, record: Record) -> ReadRow | None:
         self.tally.rows += 1
         try:
             chats, remarks, unread = self._read(self._in_usual_layout(record))
@@ -120,7 +121,7 @@ class Examples:
             raise too_long(record.where, max_chars)
         if self._options.train_on == "last_turn":
             chats = [chat.trained_from(chat.last_turn) for chat in chats]
-        if reason := next(filter(None, map(self._nothing_to_learn, chats)), None):
+        if reason := next(filter(None, map(self._reason_to_drop, chats)), None):
             self.tally.drop(record.where, reason)
             return None
         return ReadRow(record.where, chats, chars, remarks)
@@ -130,13 +131,13 @@ class Examples:
         return with_json_cells(without_blank_synonyms(record, column_map), column_map)
 
     def _read(self, record: Record) -> tuple[Sequence[Chat], list[str], Iterable[str]]:
-        """With the remarks on it, and the columns that are not read."""
+        """The row's chats, the remarks on it, and the columns that are not read."""
         columns = choose_columns(record, self._options.column_map)
         record, remarks = with_message_lists(record, columns)
         conversation = self.conversation(record, columns)
         return [conversation.chat], conversation.remarks + remarks, conversation.unread
 
-    def _nothing_to_learn(self, chat: Chat) -> str | None:
+    def _reason_to_drop(self, chat: Chat) -> str | None:
         responses = [message.content.strip() or message.calls for message in chat.messages if message.trained]
         if not responses or not all(responses):
             return _NO_RESPONSE
@@ -146,13 +147,13 @@ class Examples:
 
     def _render(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
         try:
-            return self._render_together(rows)
+            return self._render_batch(rows)
         except UserError as error:
             if len(rows) == 1:
-                raise UserError(f"{rows[0].where}: {self._format.advising(str(error))}") from None
+                raise UserError(f"{rows[0].where}: {error}") from None
         return [own for row in rows for own in self._render([row])]  # to find the row that is at fault
 
-    def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+    def _render_batch(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
         return self._rendered([row.chats[0] for row in rows])
 
     def _rendered(self, chats: Sequence[Chat]) -> list[list[Rendered]]:
@@ -175,7 +176,8 @@ class Examples:
         kept = [run for run in useful if may_cut or not run.trained[max_tokens:].any()]
         if not kept:
             has_response = any(run.trained.any() for run in runs)
-            self.tally.drop(row.where, TOO_LONG if useful else _PROMPT_TOO_LONG if has_response else _NOTHING_SHOWN)
+            why_none = _ONLY_BAD_CALLS if BAD_TOOL_NAME in row.remarks else _NOTHING_SHOWN
+            self.tally.drop(row.where, TOO_LONG if useful else _PROMPT_TOO_LONG if has_response else why_none)
             self.tally.account.note(row.where, [] if has_response else row.remarks)
             return
         is_cut = any(run.trained[max_tokens:].any() for run in runs)

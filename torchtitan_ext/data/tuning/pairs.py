@@ -87,16 +87,16 @@ class Pairs(Examples):
         return chosen.split()[:1] == rejected.split()[:1] or len(shared) >= 8  # some scripts have no spaces
 
     def _lacks_a_request(self, messages: Sequence[Message], has_prompt: bool) -> bool:
-        """A system message is no prompt, unless the row gives it as the whole of one."""
+        """Whether the user asks nothing. A system message counts only if the row gives it as the whole prompt."""
         requests = [message.content.strip() for message in messages if message.role == "user"]
         return not any(requests) and (bool(requests) or not has_prompt)
 
-    def _nothing_to_learn(self, chat: Chat) -> str | None:
+    def _reason_to_drop(self, chat: Chat) -> str | None:
         if _is_raw(chat):
             chat = Chat([Message("user", _RAW), *chat.messages])
-        return super()._nothing_to_learn(chat)
+        return super()._reason_to_drop(chat)
 
-    def _render_together(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
+    def _render_batch(self, rows: Sequence[ReadRow]) -> list[list[Rendered]]:
         chats = [chat for row in rows for chat in row.chats if not _is_raw(chat)]
         rendered = map(self._as_one, chats, self._rendered(chats))
         as_document = self._format.as_document
@@ -105,7 +105,7 @@ class Pairs(Examples):
         ]
 
     def _as_one(self, chat: Chat, examples: Sequence[Rendered]) -> Rendered:
-        """A side is scored as one sequence, so it cannot be cut into several."""
+        """One side of a pair as a single example. It is scored as one sequence, so it cannot be split into several."""
         if len(useful := [each for each in examples if each.trained_spans] or examples[:1]) == 1:
             return useful[0]
         own = self._format.for_chat(chat)
@@ -123,7 +123,7 @@ class Pairs(Examples):
         common = min(len(chosen), len(rejected))
         differences = np.flatnonzero(chosen[:common] != rejected[:common])
         if not len(differences) and len(chosen) == len(rejected):
-            raise UserError(f"{row.where}: {self._same_sides(lengths, room)}")
+            raise UserError(f"{row.where}: {self._same_sides_message(lengths, room)}")
         self.tally.account.note(row.where, row.remarks)
         self.tally.cut += any(run.trained[longest:].any() for run in runs)
         # A raw text's prompt is what both sides begin with.
@@ -131,7 +131,7 @@ class Pairs(Examples):
         for run in runs:
             self._store(Run(run.tokens[:longest], (run.trained & (np.arange(len(run.tokens)) >= first))[:longest]))
 
-    def _same_sides(self, lengths: Sequence[int], room: int) -> str:
+    def _same_sides_message(self, lengths: Sequence[int], room: int) -> str:
         if sum(lengths) <= room:
             return '"chosen" and "rejected" give the same tokens, so there is nothing to prefer. Remove this row.'
         return (
@@ -155,7 +155,7 @@ def _side(
 
 
 def _may_be_a_prompt(value: Any) -> bool:
-    """Messages and prose may be one, unlike an id or a label."""
+    """Whether a cell holds messages or prose, and not an id or a label."""
     if not isinstance(value, str):
         return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
     return len(value.split()) > 1 or value.rstrip().endswith("?") or not value.isascii()
