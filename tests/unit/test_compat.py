@@ -6,6 +6,7 @@ import inspect
 import subprocess
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -61,6 +62,15 @@ def test_old_members_keywords_and_patches_take_effect():
     assert [box.flat_range(band=band) for band in box.bands(max_numel=6)] == [slice(0, 6), slice(6, 12)]
     with patch.object(device, "device_name", lambda _: "planted"):
         assert successor.device_name(None) == "planted"
+
+
+def test_a_renamed_field_can_be_replaced_by_its_old_name():
+    from torchtitan_ext.data.companions import Companions
+    from torchtitan_ext.data.tokenizer import load_tokenizer
+
+    files = Companions(model_settings={"model_type": "llama"})
+    tokenizer = replace(load_tokenizer(None), companions=files)
+    assert tokenizer.companions is tokenizer.side_files is files
 
 
 def test_llamas_old_functions_give_what_they_gave():

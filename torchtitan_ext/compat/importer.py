@@ -113,7 +113,9 @@ class _Forwarded:
 def _with_old_keywords(function: Callable[..., Any], renames: Mapping[str, str]) -> Callable[..., Any]:
     @functools.wraps(function)
     def accepting_both(*args: Any, **keywords: Any) -> Any:
-        return function(*args, **{renames.get(name, name): value for name, value in keywords.items()})
+        # The old name wins: `dataclasses.replace` adds the field's present value under the new one.
+        renamed = {new: keywords.pop(old) for old, new in renames.items() if old in keywords}
+        return function(*args, **keywords | renamed)
 
     return accepting_both
 

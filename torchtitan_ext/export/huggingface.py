@@ -151,16 +151,16 @@ def _as_exported(parameter: ParameterSpec, rows: Tensor) -> Tensor:
 def _write_tokenizer(checkpoint: SavedCheckpoint, draft: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """With the source's settings, and what training changed. Returns both for config.json, which it leaves out."""
     tokenizer = saved_tokenizer(checkpoint)
-    if not was_tuned_on_chats(checkpoint) or tokenizer.companions.tokenizer_settings.get("add_bos_token"):
+    if not was_tuned_on_chats(checkpoint) or tokenizer.side_files.tokenizer_settings.get("add_bos_token"):
         tokenizer = tokenizer.adding_bos()  # each text began with it; a chat's template says for itself
     if variables := tokenizer.template_variables:
         logger.info(f"The chat template was trained with {dict(variables)}. Give other programs the same variables.")
-    source = tokenizer.companions
+    source = tokenizer.side_files
     settings = dict(source.tokenizer_settings)
     if isinstance(length := settings.get("model_max_length"), int | float):
         settings["model_max_length"] = max(length, checkpoint.manifest.config.get("training.seq_len", 0))
-    companions = replace(source, tokenizer_settings=settings, model_settings={})
-    replace(tokenizer, companions=companions).save_pretrained(draft)
+    side_files = replace(source, tokenizer_settings=settings, model_settings={})
+    replace(tokenizer, side_files=side_files).save_pretrained(draft)
     stop_ids = list(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.eos_id
     token_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids}
     write_settings(draft / "generation_config.json", source.generation_settings | token_ids)

@@ -81,8 +81,8 @@ def _with_data_pinned(config: Config) -> Config:
 
 def _with_the_models_settings(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """The tokenizer may come from another model's folder, whose settings an export must not take."""
-    companions = replace(tokenizer.companions, model_settings={})
+    side_files = replace(tokenizer.side_files, model_settings={})
     if files := model_files(config.model, config.checkpoint):
         model, generation = (settings_to_keep(files.find(name)) for name in ("config.json", "generation_config.json"))
-        companions = replace(companions, model_settings=model, generation_settings=generation)
-    return replace(tokenizer, companions=companions)
+        side_files = replace(side_files, model_settings=model, generation_settings=generation)
+    return replace(tokenizer, side_files=side_files)

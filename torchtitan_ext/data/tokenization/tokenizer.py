@@ -41,7 +41,7 @@ class Tokenizer:
     named_tokens: dict[str, str]  # "eos_token" and, if there are any, "bos_token", "unk_token" and "pad_token"
     chat_template: str | None = field(default=None, repr=False)
     other_stop_ids: tuple[int, ...] = ()
-    companions: SideFiles = field(default_factory=SideFiles, repr=False)
+    side_files: SideFiles = field(default_factory=SideFiles, repr=False)
     parses_special_tokens: bool = False  # whether a special token typed in the data is read as that token
     model_vocab_size: int | None = None  # if known; a tokenizer may have spare tokens beyond it
     other_templates: Mapping[str, str] = field(default_factory=dict, repr=False)  # by name, such as "tool_use"
@@ -49,15 +49,15 @@ class Tokenizer:
     @property
     def template_variables(self) -> Mapping[str, Any]:
         """What the chat template was given when the model was tuned."""
-        variables = self.companions.tokenizer_settings.get(_VARIABLES_KEY)
+        variables = self.side_files.tokenizer_settings.get(_VARIABLES_KEY)
         return variables if isinstance(variables, dict) else {}
 
     def with_template_variables(self, variables: Mapping[str, Any] | None) -> Tokenizer:
         return self._with_settings({_VARIABLES_KEY: {**self.template_variables, **variables}}) if variables else self
 
     def _with_settings(self, settings: dict[str, Any]) -> Tokenizer:
-        companions = replace(self.companions, tokenizer_settings=self.companions.tokenizer_settings | settings)
-        return replace(self, companions=companions)
+        side_files = replace(self.side_files, tokenizer_settings=self.side_files.tokenizer_settings | settings)
+        return replace(self, side_files=side_files)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -165,7 +165,7 @@ class Tokenizer:
         """Write the files that transformers' AutoTokenizer reads. The stop tokens go in generation_config.json."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self.pipeline.to_str(), encoding="utf-8")
-        source = self.companions
+        source = self.side_files
         for name, content in source.files.items():
             (folder / name).write_bytes(content)
         added = sorted(self.pipeline.get_added_tokens_decoder().items())
@@ -243,7 +243,7 @@ def tuned_tokenizer(folder: Path, base: Tokenizer) -> Tokenizer:
         chat_template=template,
         other_templates=others,
         other_stop_ids=(*base.stop_ids, *own.other_stop_ids, *_stop_ids_in(folder)),
-        companions=replace(own.companions, files=base.companions.files | own.companions.files),
+        side_files=replace(own.side_files, files=base.side_files.files | own.side_files.files),
     )
 
 
@@ -304,9 +304,9 @@ def _load_hugging_face(path: Path, adds_missing_tokens: bool) -> Tokenizer:
         if pipeline.token_to_id(name) is not None and not (name in added and added[name].special):
             pipeline.add_special_tokens([tokenizers.AddedToken(name, special=True, normalized=False)])
 
-    others, companions = read_templates(path.parent), SideFiles.read(path.parent)
+    others, side_files = read_templates(path.parent), SideFiles.read(path.parent)
     template = others.pop("default", None)
-    return Tokenizer(pipeline, named_tokens, template, _stop_ids_in(path.parent), companions, other_templates=others)
+    return Tokenizer(pipeline, named_tokens, template, _stop_ids_in(path.parent), side_files, other_templates=others)
 
 
 def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
