@@ -59,6 +59,22 @@ def test_only_the_models_name_llama_and_its_parameters():
     assert {name for name in said if not name.startswith("models/")} == tokenizer_formats | the_default_name
 
 
+def test_only_the_models_read_a_dense_models_sizes():
+    sizes = {"dim", "ffn_dim", "n_heads", "n_kv_heads", "head_dim", "window", "window_pattern", "branch_norms"}
+    readers = {
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in sizes
+        if re.search(r"\b(args|model|architecture|base)$", ast.unparse(node.value))
+    }
+    assert readers == {"models", "compat"}
+
+
+def test_nothing_asks_for_the_class_of_a_unit():
+    assert files_that_say(r"isinstance\([^()]*\b(Embedding|Block|Output|Loss)Unit\b") == set()
+
+
 def test_nothing_is_mocked_or_counted_by_its_references():
     assert files_that_say(r"unittest|getrefcount") == set()
 

@@ -45,6 +45,7 @@ def test_only_what_was_released_has_an_alias():
 def test_a_moved_module_is_its_successor_and_loads_no_more_than_it_did():
     program = """
 import sys
+import torchtitan_ext.engine.execution, torchtitan_ext.models.chain
 import torchtitan_ext.geometry, torchtitan_ext.preflight, torchtitan_ext.models.hf_layout
 from torchtitan_ext import host, machine
 print(host is machine.host, torchtitan_ext.geometry.Geometry.__module__, "torch" in sys.modules)

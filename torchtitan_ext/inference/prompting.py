@@ -23,8 +23,8 @@ from torchtitan_ext.inference.trained import (
     was_tuned_on_chats,
 )
 from torchtitan_ext.models.families import plain_spec
-from torchtitan_ext.models.hf.config import read_architecture
-from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.config import holds_a_model, read_architecture
+from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE
 from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
 
@@ -114,8 +114,7 @@ def saved_column_map(folder: Path, step: int | None) -> Mapping[str, str]:
 
 
 def _is_exported(folder: Path) -> bool:
-    config_file = folder / "config.json"  # a dump folder has one too: the run's
-    return (folder / PEFT_CONFIG_FILE).is_file() or (config_file.is_file() and "model_type" in read_json(config_file))
+    return (folder / PEFT_CONFIG_FILE).is_file() or holds_a_model(folder)
 
 
 def _open(folder: Path, step: int | None, base_path: str | None, holds: ExitStack) -> _Opened:

@@ -30,6 +30,7 @@ from torchtitan_ext.machine.device import device_name, has_bf16_units, pci_bus_i
 from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.hf.config import holds_a_model
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.parallel.geometry import Geometry
@@ -64,7 +65,7 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
     with ExitStack() as stack:
         world = stack.enter_context(_join_ranks(config))
         dump_folder = Path(config.job.dump_folder).expanduser()
-        if (settings := dump_folder / "config.json").is_file() and b'"model_type":' in settings.read_bytes():
+        if holds_a_model(dump_folder):
             raise UserError(f"{dump_folder} holds a model, whose config.json a run would replace. Set job.dump_folder.")
         if world.rank == 0:
             stack.enter_context(hold_folder(dump_folder))

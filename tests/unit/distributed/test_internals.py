@@ -1,16 +1,21 @@
-"""The private names that the internals.py modules rely on. A failure here says which one torch has moved."""
+"""The private names that the `internals` modules rely on. A failure here says which one torch has moved."""
 
 import inspect
 import operator
+import re
+import warnings
 from datetime import timedelta
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests.support.ranks import on_ranks
-from tests.support.training import OFFLOAD, tiny_trainer, train_on_rank
+from tests.support.training import OFFLOAD, plain_model, tiny_config, tiny_trainer, train_on_rank
+from torchtitan_ext import offload_model
 from torchtitan_ext.distributed import internals
+from torchtitan_ext.distributed.internals.group import GatherOrder
 
 GROUP = """
     fsdp_params unshard wait_for_unshard post_backward device device_handle _all_gather_result
@@ -80,6 +85,37 @@ def _weights_gathered_by_hand(runs):
 def test_fsdps_own_unshard_works_under_our_wrappers(ranks, accelerator):
     runs = [{"model.n_layers": 2, "training.local_batch_size": 12} | more for more in ({}, OFFLOAD)]
     assert on_ranks(ranks, _weights_gathered_by_hand, runs, device=accelerator(ranks))[0] == [True, True]
+
+
+def _moments_of_a_step():
+    moments = []
+    with tiny_trainer({"model.n_layers": 2, "training.local_batch_size": 24} | OFFLOAD) as trainer:
+        group = trainer.run.built.units[1].group
+        for order in reversed(GatherOrder):
+            group.before_gather(partial(moments.append, order.name), order)
+        for name in ("after_backward", "before_backward", "before_release", "after_gather", "after_first_gather"):
+            getattr(group, name)(partial(moments.append, name))
+        trainer.step()
+    return moments
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_the_hooks_of_a_gather_run_in_their_order_however_they_were_added(device):
+    (moments,) = on_ranks(1, _moments_of_a_step, device=device)
+    before = "CHECK READ_FROM_DISK AWAIT_UPDATE AWAIT_COMPUTE "
+    forward = f"({before})+after_first_gather after_gather before_release "
+    backward = f"({before})*before_backward ({before})+after_gather before_release after_backward"
+    assert re.fullmatch(forward + backward, " ".join(moments)), moments
+
+
+def _warnings_of_offload_model(version):
+    with patch.object(torch, "__version__", version), warnings.catch_warnings(record=True) as caught:
+        offload_model(plain_model(tiny_config({"model.n_layers": 2})))
+    return [str(each.message) for each in caught if "newer than any" in str(each.message)]
+
+
+def test_offload_model_tells_one_rank_of_a_torch_that_is_not_tested():
+    assert list(map(len, on_ranks(2, _warnings_of_offload_model, "2.15.0+cpu"))) == [1, 0]
 
 
 def _notices_on(version):

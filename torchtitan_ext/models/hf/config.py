@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torchtitan_ext.config.limits import MAX_LAYERS
@@ -63,6 +64,11 @@ def _advice_without_config(files: ModelFiles) -> str:
     if files.find("adapter_config.json"):
         return "It is a PEFT adapter. Give its base model instead, and start LoRA from the adapter or merge it first."
     return "Check the spelling, and give a Hugging Face model; `torchtitan-ext export` makes one from a run."
+
+
+def holds_a_model(folder: Path) -> bool:
+    """Whether its config.json is a model's. A dump folder has one too: the run's."""
+    return (path := folder / "config.json").is_file() and bool(re.search(rb'"model_type"\s*:', path.read_bytes()))
 
 
 def hf_config(args: ModelArgs, dtype: str, source: Mapping[str, Any] | None = None) -> dict[str, Any]:
