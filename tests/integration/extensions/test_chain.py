@@ -10,7 +10,7 @@ from tests.support import relay_family
 from tests.support.adapters import LORA, SIZES
 from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.ranks import on_ranks
-from tests.support.runs import final_state, run
+from tests.support.runs import STEPS, final_state, run
 from tests.support.settings import EARLY, KEEP_ATTENTION, TIED, pipeline, recompute
 from tests.support.training import (
     FP32,
@@ -143,7 +143,7 @@ def _run(folder, values, stop_after=None):
 
 
 def test_it_saves_and_resumes_under_another_layout(tmp_path):
-    values = FAMILY | FP32 | OFFLOAD | {"training.global_batch_size": 4}
+    values = FAMILY | FP32 | OFFLOAD | {"training.global_batch_size": 4, "training.steps": STEPS}
     on_ranks(1, _run, tmp_path / "unbroken", values)
     on_ranks(2, _run, tmp_path / "resumed", values, 1)
     on_ranks(1, _run, tmp_path / "resumed", values)
