@@ -14,6 +14,17 @@ from torch import Tensor
 from torchtitan_ext.errors import UserError
 
 SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+STORED_DTYPES = SAFETENSORS_DTYPES | {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -25,8 +36,24 @@ class StoredTensor(Protocol):
     def dtype(self) -> torch.dtype | None:
         """None unless it is one of `SAFETENSORS_DTYPES`."""
 
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        """What `read` gives: also integers and 8-bit floats. None if it cannot be read."""
+
     def read(self, rows: Sequence[int], columns: range) -> Tensor:
-        """(rows, columns), in memory of its own. A vector counts as one column."""
+        """(rows, columns), in memory of its own. All dimensions after the first count as the columns."""
+
+
+def read_whole(tensor: StoredTensor) -> Tensor:
+    return tensor.read(range(math.prod(tensor.shape[:1])), range(math.prod(tensor.shape[1:]))).view(tensor.shape)
+
+
+class _PlainDtype:
+    stored_dtype: torch.dtype | None
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.stored_dtype if self.stored_dtype in SAFETENSORS_DTYPES.values() else None
 
 
 def open_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -37,20 +64,20 @@ def open_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 @dataclass(frozen=True)
-class _SafeTensor:
+class _SafeTensor(_PlainDtype):
     """Read with plain system calls: the safetensors library maps the file, whose pages then count as resident."""
 
     path: Path
     shape: tuple[int, ...]
-    dtype: torch.dtype | None
+    stored_dtype: torch.dtype | None
     start_byte: int
 
     def read(self, rows: Sequence[int], columns: range) -> Tensor:
-        assert self.dtype is not None
-        out = torch.empty(len(rows), len(columns), dtype=self.dtype)
+        assert self.stored_dtype is not None
+        out = torch.empty(len(rows), len(columns), dtype=self.stored_dtype)
         if not out.numel():
             return out
-        width, item_bytes = math.prod(self.shape[1:]), self.dtype.itemsize
+        width, item_bytes = math.prod(self.shape[1:]), self.stored_dtype.itemsize
         is_one_run = isinstance(rows, range) and len(columns) == width
         if len(columns) == width and not is_one_run and len(span := range(min(rows), max(rows) + 1)) <= 2 * len(rows):
             # Reordered rows, as q's and k's are: one read, and not one for each.
@@ -78,8 +105,8 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
             if name == "__metadata__":
                 continue
             start, stop = (8 + header_bytes + offset for offset in entry["data_offsets"])
-            tensor = _SafeTensor(path, tuple(entry["shape"]), SAFETENSORS_DTYPES.get(entry["dtype"]), start)
-            if tensor.dtype is not None and stop - start != math.prod(tensor.shape) * tensor.dtype.itemsize:
+            tensor = _SafeTensor(path, tuple(entry["shape"]), STORED_DTYPES.get(entry["dtype"]), start)
+            if tensor.stored_dtype and stop - start != math.prod(tensor.shape) * tensor.stored_dtype.itemsize:
                 raise ValueError(name)
             tensors[name], needed_bytes = tensor, max(needed_bytes, stop)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -92,15 +119,15 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 @dataclass(frozen=True)
-class _PickledTensor:
+class _PickledTensor(_PlainDtype):
     path: Path
     name: str
     shape: tuple[int, ...]
-    dtype: torch.dtype | None
+    stored_dtype: torch.dtype | None
 
     def read(self, rows: Sequence[int], columns: range) -> Tensor:
         # Mapped anew for each read, so that the pages which it touched go with the mapping.
-        matrix = _map_pickled(self.path)[self.name].detach().view(self.shape[0], -1)
+        matrix = _map_pickled(self.path)[self.name].detach().reshape(math.prod(self.shape[:1]), -1)
         return matrix[:, columns.start : columns.stop][torch.tensor(rows, dtype=torch.int64)]
 
 
@@ -116,9 +143,8 @@ def _open_pickled(path: Path) -> dict[str, StoredTensor]:
             f".save_pretrained('{path.parent}')\""
         )
     try:
-        floats = SAFETENSORS_DTYPES.values()
         return {
-            name: _PickledTensor(path, name, tuple(tensor.shape), tensor.dtype if tensor.dtype in floats else None)
+            name: _PickledTensor(path, name, tuple(tensor.shape), tensor.dtype)
             for name, tensor in _map_pickled(path).items()
         }
     except Exception:  # unpickling can raise anything

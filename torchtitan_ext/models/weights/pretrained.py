@@ -4,7 +4,6 @@ import hashlib
 import logging
 import math
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import family_named, plain_spec
-from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.folder import open_weights
+from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.hf.names import HF_HEAD, stored_rows
-from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
+from torchtitan_ext.models.hf.tensor_files import StoredTensor
 from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ParameterSpec
 
 logger = logging.getLogger(__name__)
@@ -28,12 +28,10 @@ class HuggingFaceWeights:
     """A `WeightSource` over a folder or a hub model. Every tensor is checked on opening, and none is loaded."""
 
     def __init__(self, files: ModelFiles, args: ModelArgs) -> None:
-        self._files, self._parameters = files, plain_spec(args).parameters
-        paths = _weight_files(files)
-        self.file_stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        self._files, self._parameters, folder = files, plain_spec(args).parameters, open_weights(files)
+        self.file_stamps = folder.file_stamps
         text_name = family_named(args.family).text_name
-        found = (each for path in paths for each in open_tensors(path).items())
-        stored = {name: tensor for stored_name, tensor in found if (name := text_name(stored_name))}
+        stored = {name: tensor for stored_name, tensor in folder.tensors.items() if (name := text_name(stored_name))}
         if args.tie_embeddings and _HEAD in stored:  # saved under either name, or under both
             head, embedding = stored.pop(_HEAD), str(self._parameters[EMBEDDING_WEIGHT].hf_name)
             if _sample(stored.setdefault(embedding, head)) != _sample(head):
@@ -68,25 +66,6 @@ def read_box(tensor: StoredTensor, parameter: ParameterSpec, box: Box) -> Tensor
     """In our order of the rows."""
     rows, *columns = (range(part.start, part.stop) for part in box.slices)
     return tensor.read(stored_rows(parameter, rows), columns[0] if columns else range(1)).view(box.sizes)
-
-
-def _weight_files(files: ModelFiles) -> list[Path]:
-    files.find("config.json")  # every model has it, so this settles the revision, offline too
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if (path := files.find(single)) is not None:
-            return [path]
-        if (index := files.find(f"{single}.index.json")) is None:
-            continue
-        shards = {name: files.find(name) for name in sorted(set(read_json(index).get("weight_map", {}).values()))}
-        if missing := [name for name, path in shards.items() if path is None]:
-            raise UserError(
-                f"{files.location} lacks {first_few(missing, 1)}, which {index.name} lists. Download it again."
-            )
-        return [path for path in shards.values() if path is not None]
-    raise UserError(
-        f"{files.location} has no weights: no model.safetensors, no pytorch_model.bin, and no index of either. "
-        "Download them, or give another model."
-    )
 
 
 def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> None:
