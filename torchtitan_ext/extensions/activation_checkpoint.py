@@ -125,7 +125,8 @@ class ActivationCheckpoint(Extension):
         for layer, (block, keep) in enumerate(zip(model.blocks, plan.keeps, strict=True)):
             needs_graph = policies.needs.forward_graph or layer in rewritten
             if keep == "input" and not needs_graph and self._can_rerun(block, job):
-                mix_in(block, Rerun, has_dropout=strategy.trains_adapters and strategy.adapter_dropout > 0)
+                has_dropout = strategy.trains_adapters and strategy.adapter_dropout > 0
+                mix_in(block, Rerun, has_dropout=has_dropout or getattr(block, "may_draw", False))
             elif keep == "input" and not has_route:
                 mix_in(block, Checkpointed, checkpoint_arguments=arguments)
             # A route can keep these on the host, but cannot see into a compiled block.
@@ -140,7 +141,9 @@ class ActivationCheckpoint(Extension):
 
         strategy = job.config.strategy
         is_rewritten = strategy.compiles or strategy.tile_tokens or strategy.low_precision_matmuls
-        is_plain = type(block) is Block and job.layout.tensor == 1 and not is_rewritten
+        is_plain = (
+            (type(block) is Block or getattr(block, "can_rerun", False)) and job.layout.tensor == 1 and not is_rewritten
+        )
         return is_plain and uses_twin("projection", job.device) and self.early_stop and not self.debug
 
     def _explain_full(self, job: JobInfo) -> None:

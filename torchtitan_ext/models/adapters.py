@@ -9,7 +9,7 @@ from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.nf4 import level_pairs
-from torchtitan_ext.nn.token_rows import EmbeddingRows, OutputRows
+from torchtitan_ext.nn.token_rows import EmbeddingRows, OutputRows, ScaledEmbeddingRows
 
 
 def store_in_nf4(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
@@ -35,10 +35,12 @@ def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
 
 def train_token_rows(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
     for table, ids in spec.trained_rows.items():
-        rows, token_ids = nn.Parameter(torch.empty(len(ids), spec.args.dim, device="meta")), torch.tensor(ids)
+        rows = nn.Parameter(torch.empty(spec.shapes[f"{table}.{TOKEN_ROWS}"], device="meta"))
+        token_ids = torch.tensor(ids)
         if table == EMBEDDING:
             row_of_token = torch.full((spec.args.vocab_size,), -1).index_copy_(0, token_ids, torch.arange(len(ids)))
-            mix_in(model.embedding, EmbeddingRows, row_of_token=row_of_token.to(device))
+            mixin = EmbeddingRows if type(model.embedding) is nn.Embedding else ScaledEmbeddingRows
+            mix_in(model.embedding, mixin, row_of_token=row_of_token.to(device))
             model.embedding.register_parameter(TOKEN_ROWS, rows)
         if table == HEAD or spec.args.tie_embeddings:
             mix_in(model.head, OutputRows, token_ids=token_ids.to(device))

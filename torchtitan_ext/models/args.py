@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
-DEFAULT_FAMILY = "llama"
+DEFAULT_FAMILY, TRANSFORMERS_FAMILY = "llama", "transformers"
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ class UnitSpec:
     costs: Costs = Costs()
     figures: tuple[str, ...] = ()  # that it reports in each forward pass, for the metrics
     needs_weights_in_backward: bool = True
+    prepares_context: bool = False  # with tensors that stay on the device, for each micro-batch, until its backward
 
     @property
     def gives_logits(self) -> bool:

@@ -1,6 +1,6 @@
 """What the models of all families have in common. It is for one device: sharding and the rest come from outside."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,7 +12,7 @@ from torchtitan_ext.models.block import make_norm
 from torchtitan_ext.models.chain import HIDDEN, Chain, UnitSpec
 from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.rope import rope_angles
-from torchtitan_ext.models.units import Context, OutputUnit, Unit
+from torchtitan_ext.models.units import Context, Gathered, OutputUnit, Unit
 
 
 class Decoder(nn.Module):
@@ -43,6 +43,17 @@ class Decoder(nn.Module):
 
     def rope_angles(self, seq_len: int) -> Tensor:
         return rope_angles(self.args, seq_len)
+
+    def stored_buffers(self) -> dict[str, str]:
+        """The buffers that a pretrained folder holds: Hugging Face's name for each, by ours."""
+        return {}
+
+    def place_buffers(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Called once the extensions have rewritten the model, before it is run."""
+
+    def check_units(self, units: Sequence[Unit], gathered: Gathered, device: torch.device, dtype: torch.dtype) -> str:
+        """Called before a run, with the weights loaded. It may refuse, and returns what the log says of packing."""
+        return ""
 
     @property
     def chain(self) -> Chain:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan_ext.config.options import Refusal
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import DEFAULT_FAMILY, SCALINGS, ModelArgs
+from torchtitan_ext.models.args import DEFAULT_FAMILY, SCALINGS, TRANSFORMERS_FAMILY, ModelArgs
 from torchtitan_ext.models.chain import Chain
 from torchtitan_ext.models.family import ModelFamily
 from torchtitan_ext.models.spec import ModelSpec
@@ -29,6 +29,7 @@ FAMILIES = {
     "mistral": "torchtitan_ext.models.mistral.family:MistralFamily",
     "smollm3": "torchtitan_ext.models.smollm3.family:SmolLM3Family",
     "gemma3": "torchtitan_ext.models.gemma3.family:Gemma3Family",
+    TRANSFORMERS_FAMILY: "torchtitan_ext.models.transformers.family:TransformersFamily",
 }
 
 _GROWS_TO_ITS_TOKENIZER = "debugmodel"
@@ -73,8 +74,8 @@ def outside_families(config: Config) -> list[str]:
 
 
 def all_families(outside: Iterable[str] = ()) -> dict[str, ModelFamily]:
-    """Outside ones come first, so that one may take over a name or a `model_type`."""
-    return {name: family_named(name) for name in (*outside, *FAMILIES)}
+    """The native ones. Outside ones come first, so that one may take over a name or a `model_type`."""
+    return {name: family_named(name) for name in (*outside, *FAMILIES) if name != TRANSFORMERS_FAMILY}
 
 
 def review_flavor(config: Config) -> Iterator[Refusal]:

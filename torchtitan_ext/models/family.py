@@ -31,6 +31,7 @@ class ModelFamily:
     model_types: tuple[str, ...] = ()  # of the Hugging Face models that it loads, as config.json names them
 
     reads_torchtitan_checkpoints = True  # which say neither their family nor how RoPE pairs a head's rows
+    keeps_folder_layout = False  # whether its weights are read, and exported, by transformers' own conversions
 
     # For tensor parallel: the modules of a block that need all the tokens, and how many arguments each is called with.
     whole_sequence_modules: Mapping[str, int] = {}
@@ -124,6 +125,10 @@ class ModelFamily:
     def rope_scaling(self, args: ModelArgs, factor: float) -> Scaling:
         """How `model.rope_scaling_factor` stretches a flavor's context."""
         return RopeScaling(factor)
+
+    def hf_head(self, args: ModelArgs) -> str:
+        """The head's path in Hugging Face's model."""
+        return "lm_head"
 
     def text_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """The language model's part of a config.json, if the folder holds more than that."""

@@ -48,7 +48,10 @@ def architecture(
         raise UserError("\n".join(refusals))
     location = model.weights_location(checkpoint)
     files = model_files(model, checkpoint)
-    args = read_architecture(files, outside) if files else flavor_args(model, tokenizer_vocab_size, outside)
+    if files:
+        args = read_architecture(files, outside, model.implementation)
+    else:
+        args = flavor_args(model, tokenizer_vocab_size, outside)
     if tokenizer_vocab_size is not None and tokenizer_vocab_size - spare_tokens > args.vocab_size:
         otherwise = "" if location else f", or set --model.vocab_size {tokenizer_vocab_size}"
         raise UserError(

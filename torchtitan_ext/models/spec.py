@@ -146,7 +146,9 @@ class ModelSpec:
         return self.with_parameters(replace(self.parameters[n], is_trained=True, storage="float32") for n in names)
 
     def with_trained_rows(self, table: str, ids: Sequence[int]) -> ModelSpec:
-        rows = ParameterSpec(f"{table}.{TOKEN_ROWS}", (len(ids), self.args.dim), "adapter", is_added=True)
+        rows = ParameterSpec(
+            f"{table}.{TOKEN_ROWS}", (len(ids), self.parameters[f"{table}.weight"].shape[1]), "adapter", is_added=True
+        )
         return replace(self.with_parameters([rows]), trained_rows={**self.trained_rows, table: list(ids)})
 
     @property

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,6 +34,7 @@ class Context:
     rope: Tensor  # the angles, by position
     loss_scale: Tensor  # one over the number of terms in the step's loss
     figures: dict[tuple[str, str], Tensor] = field(default_factory=dict, kw_only=True)  # by the unit's name and theirs
+    prepared: dict[str, Any] = field(default_factory=dict, kw_only=True)  # by one unit for later ones; no gradients
 
     @classmethod
     def for_inference(cls, tokens: Tensor, rope: Tensor, host_positions: Tensor | None) -> Context:
@@ -80,6 +82,9 @@ class Unit(nn.Module):
         context.figures[self.spec.name, name] = value.detach()
 
 
+Gathered = Callable[[Unit], AbstractContextManager[object]]  # inside it, the unit has its weights
+
+
 class EmbeddingUnit(Unit):
     def __init__(self, model: Decoder) -> None:
         super().__init__(model.chain.units[0])
@@ -101,7 +106,7 @@ class BlockUnit(Unit):
     def propagate(self, bundle: Bundle, context: Context) -> Bundle:
         return {HIDDEN: self.block(bundle[HIDDEN], *self.constants(context))}
 
-    def constants(self, context: Context) -> tuple[Tensor, Tensor | None]:
+    def constants(self, context: Context) -> tuple[Any, ...]:
         """What the block takes besides the hidden state."""
         return context.rope if context.positions is None else context.rope[context.positions], context.host_positions
 

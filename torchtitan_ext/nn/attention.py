@@ -85,7 +85,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | 
     if window is not None and (earlier or k.shape[1] > window):
         mask = q.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
     group = q.shape[2] // k.shape[2]
-    if group > 1 and (q.dtype == torch.float32 or mask is not None):
+    if group > 1 and (mask is not None or not flash_attention_takes(q.dtype, q.shape[-1])):
         # CUDA has no fused kernel for grouped queries in these cases, and would fall back to a matrix of scores.
         k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -97,7 +97,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | 
 _Tokens = tuple[slice, slice]  # of the batch, and of the sequence
 
 
-def _examples(positions: Tensor) -> Iterator[tuple[slice, int, int]]:
+def example_spans(positions: Tensor) -> Iterator[tuple[slice, int, int]]:
+    """The row of each packed example, and where in it the example starts and stops."""
     for row, row_positions in enumerate(positions):
         later_starts = (row_positions[1:] == 0).nonzero().flatten() + 1
         for start, stop in pairwise([0, *later_starts.tolist(), len(row_positions)]):
@@ -106,7 +107,7 @@ def _examples(positions: Tensor) -> Iterator[tuple[slice, int, int]]:
 
 def _pieces(tokens: int, positions: Tensor | None, window: int | None) -> Iterator[tuple[_Tokens, _Tokens]]:
     """Queries, and the keys that they see. An example that is longer than the window is cut, to keep masks small."""
-    for rows, start, stop in [(slice(None), 0, tokens)] if positions is None else _examples(positions):
+    for rows, start, stop in [(slice(None), 0, tokens)] if positions is None else example_spans(positions):
         if window is None or stop - start <= window:
             yield (rows, slice(start, stop)), (rows, slice(start, stop))
             continue

@@ -26,10 +26,20 @@ def project(x: Tensor, *layers: nn.Module, is_read: bool = True) -> Sequence[Ten
     """
     if not (uses_twin("projection", x.device) and _can_fuse(x, layers)):
         return [layer(x) for layer in layers]
+    return project_fused(x, layers, is_read)
+
+
+def can_fuse_layer(layer: Any) -> bool:
+    # A tensor subclass, such as a quantised weight, has a matmul of its own.
+    return is_unaltered(layer, _FUSED_TYPES) and not hasattr(layer._parameters.get("weight"), "__tensor_flatten__")
+
+
+def project_fused(x: Tensor, layers: Sequence[nn.Module], is_read: bool = True) -> Sequence[Tensor]:
+    """The twin itself, for layers that it is known to take."""
     adapted: list[Any] = [layer for layer in layers if isinstance(layer, LowRank)]
     drops = any([layer.training and layer.lora_dropout > 0 for layer in adapted])  # noqa: C419 - quicker
     if drops and len(layers) > 1:  # each adapter has a mask of its own, so they share no input
-        return [project(x, layer, is_read=is_read)[0] for layer in layers]
+        return [project_fused(x, [layer], is_read)[0] for layer in layers]
     dropped = F.dropout(x, adapted[0].lora_dropout) if drops else None
     # Autograd need not know of a weight that has a sum, so long as it calls backward for the sake of x.
     dtype, takes_sums = x.dtype, x.requires_grad and torch.is_grad_enabled()
@@ -40,8 +50,7 @@ def project(x: Tensor, *layers: nn.Module, is_read: bool = True) -> Sequence[Ten
 
 def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
     for layer in layers:
-        # A tensor subclass, such as a quantised weight, has a matmul of its own.
-        if not is_unaltered(layer, _FUSED_TYPES) or hasattr(layer._parameters.get("weight"), "__tensor_flatten__"):
+        if not can_fuse_layer(layer):
             return False
     if torch.compiler.is_compiling() and {type(layer) for layer in layers} == {nn.Linear}:
         return False  # inductor tunes and overlaps only the matmuls that it sees

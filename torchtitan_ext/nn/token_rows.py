@@ -15,6 +15,21 @@ class EmbeddingRows(nn.Module):
         return torch.where(row.unsqueeze(-1) >= 0, trained, frozen)
 
 
+class ScaledEmbeddingRows(EmbeddingRows):
+    """For an embedding whose forward does more than look up, as Gemma's scales. The trained rows take the same way."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        look_up, row = super(EmbeddingRows, self).forward, self.row_of_token[tokens]
+        frozen, padding_id = look_up(tokens), vars(self)["padding_idx"]
+        vars(self).update(weight=self.token_rows.to(frozen.dtype), padding_idx=None)  # these hide the module's own
+        try:
+            trained = look_up(row.clamp_min(0))
+        finally:
+            vars(self).pop("weight")
+            self.padding_idx = padding_id
+        return torch.where(row.unsqueeze(-1) >= 0, trained, frozen)
+
+
 class OutputRows(nn.Module):
     token_rows: nn.Parameter
     token_ids: Tensor

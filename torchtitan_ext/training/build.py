@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from typing import cast
+from typing import Any, cast
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_ext.config.config import Config
+from torchtitan_ext.distributed.internals import make_root
 from torchtitan_ext.distributed.shard import Shard
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.execution import ExecutionPlan
@@ -56,6 +58,32 @@ class Built:
             shards = (shard for shard in self.engine.shards if shard.box.numel and shard.name not in there)
             self._fill([shard for shard in shards if not (frozen_only and shard.trainable)], source)
 
+    def check(self, world: World, dtype: torch.dtype) -> str:
+        """Has the model check its units, with the weights that are loaded. Returns what it says of packing."""
+        if type(self.model).check_units is Decoder.check_units:
+            return ""
+        (stage,) = self.executor.stages
+        make_root(stage)
+        self.engine.wait()
+
+        @contextmanager
+        def gathered(unit: Any) -> Iterator[None]:
+            sharded = next(each for each in (unit, *self.executor.stages) if isinstance(each, FSDPModule))
+            sharded.unshard()
+            try:
+                yield
+            finally:
+                sharded.reshard()
+
+        loss: Any = stage.units[-1]
+        units = [*cast(list[Unit], stage.units[:-1]), loss.output_unit]
+        stage.eval()
+        said = self.model.check_units(
+            units, lambda unit: gathered(loss if unit is units[-1] else unit), world.device, dtype
+        )
+        stage.train()
+        return said
+
     def load_warm_start(self) -> None:
         for shard in self.engine.shards:
             for chunk in shard.box.row_chunks() if shard.name in self.policies.warm_start else ():
@@ -94,6 +122,7 @@ def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator
     """The second half of the build: cut the model into units, shard them, and give them to an engine."""
     model, job, policies = rewritten.model, rewritten.job, rewritten.policies
     config, compute_dtype = job.config, job.compute_dtype
+    model.place_buffers(world.device, compute_dtype)
     own_stages = range(world.index("pipeline"), len(geometry.stages), world.layout.pipeline)
     stages = [_cut_stage(model, index, geometry, config, world, policies) for index in own_stages]
     place, reshard = policies.placement.value or policies.assembly.placement, config.parallelism.reshard_after_forward

@@ -1,7 +1,7 @@
 """Filling a built model: with its starting weights, a warm start and a checkpoint, in that order."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torchtitan_ext.checkpoint.checkpointer import Checkpointer, Progress
 from torchtitan_ext.data.batch import Batch
@@ -21,8 +21,12 @@ def load_run(
     feed: Feed,
     held_out: Iterable[Batch] | None,
     tokenizer: Tokenizer,
+    check: Callable[[], None],
 ) -> Progress:
-    """Returns where the run stands. On the way, the objective sees the model that training began from."""
+    """Returns where the run stands. On the way, the objective sees the model that training began from.
+
+    `check` is called once, as soon as the model has weights.
+    """
     objective, is_on_a_base = built.executor.objective, not built.spec.saves_base
     # The weights come in three layers: the base, a warm start, and the checkpoint. The objective sees one of them.
     asks_base = is_on_a_base and objective.prepares_on == "base"
@@ -34,10 +38,12 @@ def load_run(
     # A resumed run can make its starting model again, for data that is new, unless that model was a checkpoint's.
     makes_start_again = is_on_a_base and not asks_base and objective_state is not None and not saw_checkpoint
 
-    if weights and (is_on_a_base or not checkpointer.resumes):
+    loads_base = is_on_a_base or not checkpointer.resumes
+    if weights and loads_base:
         logger.info(f"Weights: {weights.description}")
         built.load(weights, frozen_only=checkpointer.resumes and built.policies.objective.value is None)
         warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, built)
+        check()
     if asks_base:
         objective.prepare(all_data, log_probs)
     if makes_start_again or not checkpointer.resumes:
@@ -45,6 +51,8 @@ def load_run(
     if makes_start_again:
         objective.prepare(all_data, log_probs)
     start = checkpointer.load(built.engine)
+    if not (weights and loads_base):
+        check()
     if not (asks_base or makes_start_again):
         objective.prepare(all_data, log_probs if objective_state is None else None)
     checkpointer.keep_objective_state(objective.state, saw_checkpoint)

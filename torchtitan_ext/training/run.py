@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,9 @@ from torchtitan_ext.machine.gpus import refuse_unusable_gpus
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.config import holds_a_model
+from torchtitan_ext.models.source import model_files
 from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.models.weights.pretrained import load_buffers
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.parallel.geometry import Geometry
 from torchtitan_ext.training.build import Built, allocate
@@ -116,13 +120,24 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         if config.model.print_after_conversion:
             logger.info(built.model)
         checkpointer.check_space(built.engine)
-        start = load_run(built, checkpointer, checkpointer.initial_weights() or weights, feed, held_out, tokenizer)
+        if built.model.stored_buffers():  # no checkpoint has them, since they are never trained
+            load_buffers(built.model, model_files(sources.config.model, config.checkpoint))
+        weights, check_units = checkpointer.initial_weights() or weights, partial(_check_units, built, config, world)
+        start = load_run(built, checkpointer, weights, feed, held_out, tokenizer, check_units)
         del weights
         host.return_large_blocks_when_freed()  # not before: loading is quicker when it reuses them
 
         batch = f"{geometry.global_batch_size} x {config.training.seq_len} tokens"
         logger.info(f"Steps: {total_steps:,} of {batch}, in {geometry.micro_batches} micro-batch(es) on each rank")
         yield Run(config, world, args, geometry, feed, held_out, total_steps, checkpointer, built, start, tokenizer)
+
+
+def _check_units(built: Built, config: Config, world: World) -> None:
+    started = time.perf_counter()
+    if packing := built.check(world, getattr(torch, config.training.mixed_precision_param)):
+        logger.info(f"Checked against the model's own forward in {time.perf_counter() - started:.1f} s")
+        if config.data.packs_examples:
+            logger.info(f"Packing: {packing}")
 
 
 def _log_execution(policies: Policies) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan_ext.config.limits import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH
 from torchtitan_ext.config.options import Finding, Notice, Options, Refusal, option
@@ -26,6 +26,12 @@ class ModelOptions(Options):
     )
     revision: str | None = option(
         "model.revision", None, "Branch, tag or commit of a hub model. A resumed run keeps its commit."
+    )
+    implementation: Literal["auto", "native", "transformers"] = option(
+        "model.implementation", "auto", "Whose modules run a pretrained model. `auto` takes a native family if it can."
+    )
+    trust_remote_code: bool = option(
+        "model.trust_remote_code", False, "Run the Python code in the model's folder, if transformers lacks the model."
     )
     hf_assets_path: str | None = option("model.hf_assets_path", None, "Folder or hub id that has the tokenizer.")
     tokenizer_path: str | None = option("model.tokenizer_path", None, "Tokenizer file or folder; overrides the others.")
@@ -69,6 +75,8 @@ class ModelOptions(Options):
     def refusals(self, checkpoint: CheckpointOptions) -> Iterator[Refusal]:
         location = self.weights_location(checkpoint)
         if location is None:
+            if self.implementation == "transformers":
+                yield Refusal("model.implementation", '"transformers" needs a config.json. Set model.pretrained.')
             if checkpoint.initial_load_in_hf:
                 yield Refusal("checkpoint.initial_load_in_hf", "Nothing says which weights. Set model.pretrained.")
             return

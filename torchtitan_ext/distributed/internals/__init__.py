@@ -2,6 +2,7 @@
 
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,11 @@ def notice_of_untested_torch() -> str | None:
         f"torch {torch.__version__} is newer than any that this release was tested on, and the engine uses parts of "
         f"FSDP that are not public. If the run fails, install torch {'.'.join(map(str, NEWEST_TESTED_TORCH))}."
     )
+
+
+def make_root(module: Any) -> None:
+    """Make a sharded module the root now. FSDP2 would at its first forward, and that of one inside may come sooner."""
+    module._get_fsdp_state()._lazy_init()
 
 
 def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:

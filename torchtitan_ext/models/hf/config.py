@@ -1,5 +1,6 @@
 """Hugging Face's config.json, to and from `ModelArgs`. Imports no torch."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,25 +12,48 @@ from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import all_families, family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.transformers.family import TransformersFamily
+
+logger = logging.getLogger(__name__)
 
 _OTHER_SPELLINGS = ("dtype", "rope_parameters", "layer_types")  # of what an export writes, which they would overrule
 _UNQUANTISED = "Use the unquantised model, which QLoRA quantises as it loads"
 
 
-def read_architecture(files: ModelFiles, outside: Sequence[str] = ()) -> ModelArgs:
+def read_architecture(files: ModelFiles, outside: Sequence[str] = (), implementation: str = "auto") -> ModelArgs:
     """`outside` names the families that extensions have registered."""
     path = files.find("config.json")
     if path is None:
         raise UserError(f"{files.location} has no config.json. {_advice_without_config(files)}")
     config = read_json(path)
     try:
-        return _from_config(config, outside)
+        return from_config(config, outside, implementation, (str(files.folder or files.location), files.revision))
     except UserError as difference:
         raise UserError(f"{files.location} cannot be loaded: {difference}.") from None
     except KeyError as error:
         raise UserError(f"{path} lacks the key {error}. Add it, or download the file again.") from None
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{path} has a bad value ({error}). Mend it, or download the file again.") from None
+
+
+def from_config(
+    config: dict[str, Any], outside: Sequence[str], implementation: str, location: tuple[str, str | None]
+) -> ModelArgs:
+    """A native family if one computes the model, and otherwise transformers' own modules."""
+    is_native = any(config.get("model_type") in family.model_types for family in all_families(outside).values())
+    if implementation == "native" or (implementation == "auto" and is_native):
+        try:
+            return _from_config(config, outside)
+        except UserError as difference:
+            if implementation == "native":
+                raise
+            logger.debug("The native family does not take this model: %s", difference)
+    parts = [config, config.get("text_config") or {}]
+    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
+        raise UserError(f"its weights are quantised. {_UNQUANTISED}")
+    if any(isinstance(count := part.get("num_hidden_layers"), int) and count > MAX_LAYERS for part in parts):
+        raise ValueError(f"num_hidden_layers is above {MAX_LAYERS:,}")
+    return TransformersFamily().from_hf_config(config, location)
 
 
 def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
@@ -40,9 +64,8 @@ def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
         has_experts = any(re.fullmatch(r"n(um)?_(\w+_)?experts", key) and part[key] for part in parts for key in part)
         known = ", ".join(known for family in families.values() for known in family.model_types)
         raise UserError(
-            f"its model_type is {model_type!r}{', a mixture of experts' if has_experts else ''}. What loads is a "
-            f"dense model whose model_type is one of {known}. To train any other, use torchtitan_ext.offload_model in "
-            "a loop of your own"
+            f"its model_type is {model_type!r}{', a mixture of experts' if has_experts else ''}. The native "
+            f"families are dense models whose model_type is one of {known}. Use --model.implementation auto"
         )
     if any(part.get("quantization_config") or part.get("quantization") for part in parts):
         raise UserError(f"its weights are quantised. {_UNQUANTISED}")

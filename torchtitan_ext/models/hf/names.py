@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from torchtitan_ext.models.chain import HEAD
-from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec, ParameterSpec
 
 HF_HEAD = "lm_head"
@@ -27,7 +27,7 @@ def stored_rows(parameter: ParameterSpec, rows: range) -> Sequence[int]:
 def hf_layer(spec: ModelSpec, layer: str) -> str | None:
     """The name of one of the family's modules that has a weight."""
     if layer == HEAD:  # which has none of its own if it is tied
-        return HF_HEAD
+        return family_named(spec.args.family).hf_head(spec.args)
     weight = plain_spec(spec.args).parameters.get(f"{layer}.weight")
     return weight.hf_name.rpartition(".")[0] if weight and weight.hf_name else None
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, HEAD_WEIGHT
 from torchtitan_ext.models.weights import Overlay, WeightSource
 
@@ -16,10 +17,11 @@ def with_new_rows(base: WeightSource, args: ModelArgs) -> WeightSource:
     if not args.new_token_ids:
         return base
     base_rows, new_ids = args.base.vocab_size, torch.tensor(args.new_token_ids)
-    old_rows = Box.whole((args.new_token_ids[0], args.dim))  # not the spare ones, which were never trained
 
     @functools.cache
     def mean(name: str) -> Tensor:
+        # Not of the spare rows, which were never trained.
+        old_rows = Box.whole((args.new_token_ids[0], plain_spec(args).shapes[name][1]))
         sums = [base.read(name, chunk).sum(0, dtype=torch.float64) for chunk in old_rows.row_chunks()]
         return (torch.stack(sums).sum(0) / old_rows.sizes[0]).float()
 

@@ -1,10 +1,12 @@
 """Pretrained weights in Hugging Face's format."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
 import math
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,8 +18,12 @@ from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.folder import open_weights
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.hf.names import HF_HEAD, stored_rows
-from torchtitan_ext.models.hf.tensor_files import StoredTensor
+from torchtitan_ext.models.hf.tensor_files import StoredTensor, read_whole
 from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ParameterSpec
+
+if TYPE_CHECKING:
+    from torchtitan_ext.models.decoder import Decoder
+    from torchtitan_ext.models.transformers.folder import FolderLayout
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +36,12 @@ class HuggingFaceWeights:
     def __init__(self, files: ModelFiles, args: ModelArgs) -> None:
         self._files, self._parameters, folder = files, plain_spec(args).parameters, open_weights(files)
         self.file_stamps = folder.file_stamps
+        self.layout: FolderLayout | None = None
+        if family_named(args.family).keeps_folder_layout:
+            self.layout = _layout(args, folder.tensors)
+            _check_shapes(self.layout.tensors, args, files.location)
+            self._tensors = {name: self.layout.tensors[str(each.hf_name)] for name, each in self._parameters.items()}
+            return
         text_name = family_named(args.family).text_name
         stored = {name: tensor for stored_name, tensor in folder.tensors.items() if (name := text_name(stored_name))}
         if args.tie_embeddings and _HEAD in stored:  # saved under either name, or under both
@@ -62,13 +74,34 @@ class HuggingFaceWeights:
         return read_box(self._tensors[name], self._parameters[name], box)
 
 
+def load_buffers(model: Decoder, files: ModelFiles | None) -> None:
+    """Fill the model's `stored_buffers`. One that the folder lacks keeps the value that a new model has."""
+    assert files is not None
+    stored = _layout(model.args.base, open_weights(files).tensors).tensors
+    for name, hf_name in model.stored_buffers().items():
+        if hf_name in stored and stored[hf_name].shape != (shape := tuple(model.get_buffer(name).shape)):
+            raise UserError(f"{hf_name} in {files.location} should have the shape {shape}. Download the model again.")
+        if hf_name in stored:
+            model.get_buffer(name).copy_(read_whole(stored[hf_name]))
+
+
+def _layout(args: ModelArgs, stored: dict[str, StoredTensor]) -> FolderLayout:
+    from torchtitan_ext.models.transformers.description import describe
+    from torchtitan_ext.models.transformers.folder import FolderLayout
+
+    return FolderLayout(describe(args), stored)
+
+
 def read_box(tensor: StoredTensor, parameter: ParameterSpec, box: Box) -> Tensor:
     """In our order of the rows."""
     rows, *columns = (range(part.start, part.stop) for part in box.slices)
+    if len(columns) > 1:  # a stack, or a convolution's filters
+        whole_rows = tensor.read(rows, range(math.prod(tensor.shape[1:]))).view(len(rows), *tensor.shape[1:])
+        return whole_rows[(slice(None), *box.slices[1:])]
     return tensor.read(stored_rows(parameter, rows), columns[0] if columns else range(1)).view(box.sizes)
 
 
-def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> None:
+def _check_shapes(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> None:
     shapes = {each.hf_name or name: each.shape for name, each in plain_spec(args).parameters.items()}
     if missing := [name for name in shapes if name not in stored]:
         fix = "If it shares the embedding, set tie_word_embeddings to true in config.json"
@@ -83,6 +116,11 @@ def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> N
                 f"{name} in {location} has shape {stored[name].shape}, where the architecture needs {shape}. "
                 "Use the config.json that belongs to these weights."
             )
+
+
+def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> None:
+    _check_shapes(stored, args, location)
+    shapes = {each.hf_name or name for name, each in plain_spec(args).parameters.items()}
     unused = [name for name in stored if name not in shapes and not name.endswith("inv_freq")]
     if biases := [name for name in unused if name.endswith(".bias") and name.startswith("model.")]:
         raise UserError(

@@ -1,0 +1,108 @@
+"""A tiny, awkward model of any type that transformers has, from that type's default config."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+VOCAB_SIZE, LAYERS, WIDTH, HEADS, HEAD_WIDTH = 389, 4, 48, 4, 12
+MAX_PARAMETERS = 5_000_000  # some configs ignore small sizes
+
+# By a pattern of the setting's name. The first that matches holds.
+_SIZES: dict[str, Any] = {
+    r".*(dropout|pdrop|layerdrop|jitter_noise|drop_rate|dropout_prob|dropout_rate|drop_path_rate)": 0.0,
+    r"vocab_size.*": VOCAB_SIZE,
+    r"(num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|depth|num_decoder_layers)": LAYERS,
+    r"(hidden_size|n_embd|d_model|dim|emb_dim|embed_dim|embedding_size|word_embed_proj_dim|out_hidden_size)": WIDTH,
+    r"(num_attention_heads|n_heads?|num_heads|attention_heads|(de|en)coder_attention_heads)": HEADS,
+    r"(.*_)?(num_key_value_heads|num_kv_heads|num_global_key_value_heads)": 2,
+    r"(head_dim|global_head_dim|kv_channels|attention_head_dim|swa_head_dim)": HEAD_WIDTH,
+    r"(.*_)?(moe|expert|shared).*(intermediate_size|ffn_hidden_size).*": 20,
+    r"(.*_)?(intermediate_size.*|ffn_dim|n_inner|ffn_hidden_size|dff|d_ff)": 76,
+    r"(num_experts_per_tok|top_k_experts|moe_topk|moe_k|experts_per_token|moe_top_k|num_experts_per_token)": 2,
+    r"(num_(local_)?experts|n_routed_experts|moe_num_experts)": 6,
+    r"(n_group|topk_group|first_k_dense_replace|n_groups|mamba_n_groups|num_dense_layers)": 1,
+    r"(sliding_window|window_size|attention_window_size)": 5,
+    r"(q_lora_rank|kv_lora_rank|hidden_size_per_layer_input|mamba_d_state|ssm_state_size|state_size)": 8,
+    r"(qk_nope_head_dim|v_head_dim|linear_(key|value)_head_dim|index_head_dim)": 8,
+    r"(qk_rope_head_dim|rotary_dim|linear_num_value_heads|index_n_heads)": 4,
+    r"linear_num_key_heads": 2,
+    r"(mamba_n_heads|mamba_num_heads|n_mamba_heads)": 8,
+    r"(mamba_d_head|mamba_head_dim|mamba_headdim)": 12,
+    r"mamba_d_ssm": 96,
+    r"(mamba_)?chunk_size": 8,
+    r"(max_position_embeddings|n_positions|max_seq_len)": 256,
+    r"(num_nextn_predict_layers|num_mtp_layers)": 0,
+    r"is_decoder": True,
+    r"is_encoder_decoder": False,
+}
+_LATENT_ATTENTION = {"num_key_value_heads": HEADS, "head_dim": 4}
+_GEMMA_4 = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_HALF_LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
+# What the patterns cannot know. None leaves a setting to be worked out.
+_PARTICULARS: dict[str, dict[str, Any]] = {
+    "gemma4_text": _GEMMA_4 | {"final_logit_softcapping": 3.0},
+    "gemma3n_text": _GEMMA_4,
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.7},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "qwen3_5_text": _HALF_LINEAR,
+    "qwen3_5_moe_text": _HALF_LINEAR,
+}
+
+
+def tiny_config(model_type: str, **settings: Any) -> Any:
+    default = transformers.AutoConfig.for_model(model_type)
+    return type(default)(**_small_settings(default) | settings)
+
+
+def _small_settings(default: Any) -> dict[str, Any]:
+    values, small = default.to_dict(), {}
+    for name, value in values.items():
+        size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), ...)
+        if isinstance(inner := vars(default).get(name), transformers.PreTrainedConfig):
+            small[name] = type(inner)(**_small_settings(inner))
+        elif size is not ... and (isinstance(value, int | float) or (value is None and "experts" not in name)):
+            small[name] = size
+        elif re.fullmatch(r".*token_(id|index)", name) and (isinstance(value, list) or (value or 0) >= VOCAB_SIZE):
+            small[name] = 1 if name[:3] in ("bos", "eos", "pad") else VOCAB_SIZE - 1 - len(small) % 5
+        elif name in ("rope_parameters", "rope_scaling") and "mrope_section" in (value or ()):
+            small[name] = {**value, "mrope_section": [2, 2, 2], "partial_rotary_factor": 1.0}
+    if "kv_lora_rank" in values:
+        small |= {name: size for name, size in _LATENT_ATTENTION.items() if name in values}
+    return small | _PARTICULARS.get(default.model_type, {})
+
+
+def auto_class(model_type: str) -> Any:
+    is_multimodal = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+
+
+def save_tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
+    """Every weight and stored buffer is moved off its usual start, so that none can be mixed up unnoticed."""
+    config = tiny_config(model_type, **settings)
+    with torch.device("meta"):
+        if (numel := auto_class(model_type).from_config(config).num_parameters()) > MAX_PARAMETERS:
+            raise ValueError(f"it keeps {numel:,} parameters")
+    torch.manual_seed(0)
+    model = auto_class(model_type).from_config(config, dtype=torch.float32)
+    for tensor in {each.data_ptr(): each for each in model.state_dict().values()}.values():
+        if tensor.is_floating_point():
+            tensor += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_model(folder: Path) -> Any:
+    """On transformers' plainest code, as the oracle."""
+    model_type = transformers.AutoConfig.from_pretrained(folder).model_type
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    return auto_class(model_type).from_pretrained(folder, **plain)

@@ -1,0 +1,12 @@
+"""Any causal language model of transformers, as one family: its own modules, cut into our units.
+
+    build.py      makes transformers' model on the meta device
+    survey.py     runs it there once, and finds its blocks and what passes between them
+    model.py      the units. The first runs the model's own forward with stand-ins for the blocks
+    tail.py       replays what the model does after its last block, on a chunk of tokens
+    interfaces.py our attention and experts, behind transformers' interfaces for them
+    twins.py      fused norms, MLPs and projections, for the modules that a probe shows to compute the same
+    check.py      at the start of a run, holds each unit against the model's own forward, and probes packing
+
+Only `family.py` may be imported by a run that does not need transformers.
+"""

@@ -1,0 +1,93 @@
+"""transformers' model for a config.json, with no memory behind its weights."""
+
+import tempfile
+from pathlib import Path
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from torchtitan_ext.errors import UserError, printable
+from torchtitan_ext.models.transformers.family import TransformersArgs, check_trust
+
+
+def meta_model(args: TransformersArgs, dtype: torch.dtype) -> Any:
+    """The class that the folder was saved from: for a multimodal one, the whole model."""
+    settings = json.loads(args.config_json)
+    with quietly(), as_user_error("transformers cannot build it"), torch.device("meta"):
+        if args.remote_code is None:
+            with tempfile.TemporaryDirectory() as folder:  # it mends old and odd settings only as it reads a file
+                Path(folder, "config.json").write_text(args.config_json)
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            model = _auto_class(config, settings).from_config(config, dtype=dtype, trust_remote_code=False)
+        else:
+            check_trust(*args.remote_code[:1])
+            remote: dict[str, Any] = {"trust_remote_code": True, "code_revision": args.remote_code[1]}
+            config = transformers.AutoConfig.from_pretrained(
+                args.remote_code[0], revision=args.remote_code[1], **remote
+            )
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **remote)
+        model.tie_weights()
+    return model.eval()
+
+
+def _auto_class(config: Any, settings: dict[str, Any]) -> Any:
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_multimodal = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    saved_as_causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (
+        settings.get("architectures") or ()
+    )
+    if getattr(config, "is_encoder_decoder", False):
+        raise UserError("it is an encoder with a decoder, and not a causal language model")
+    if is_multimodal and not saved_as_causal:
+        return transformers.AutoModelForImageTextToText
+    if not is_causal:
+        raise UserError(f"transformers has no causal language model of the type {config.model_type!r}")
+    return transformers.AutoModelForCausalLM
+
+
+def compute_buffers(model: Any, modules: list[nn.Module]) -> None:
+    """Give the buffers of `modules`, such as RoPE's frequencies, the values that they have in a new model."""
+    for module in modules:
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu")
+    for module in model.modules():
+        module._is_hf_initialized = False
+    with quietly(), torch.device("cpu"):
+        model.initialize_weights()
+
+
+def is_known(model_type: object) -> bool:
+    return isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers advises of caches, masks and kernels that a run here does not use."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def as_user_error(what_fails: str) -> Iterator[None]:
+    """A model's own code may raise anything."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = printable(" ".join(str(error).split())[:200])
+        raise UserError(f"{what_fails} ({type(error).__name__}: {reason})") from error

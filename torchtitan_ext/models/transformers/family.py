@@ -1,0 +1,109 @@
+"""The family of transformers' own modules. It imports torch and transformers only when it is asked about a model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.args import TRANSFORMERS_FAMILY, ModelArgs
+from torchtitan_ext.models.chain import UnitSpec
+from torchtitan_ext.models.family import ModelFamily
+from torchtitan_ext.models.kernel_sizes import Sizes
+from torchtitan_ext.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from torchtitan_ext.models.decoder import Decoder
+    from torchtitan_ext.models.transformers.description import Description
+    from torchtitan_ext.models.units import Unit
+
+# These say how a folder was saved, and not what the model computes.
+_NOT_THE_MODEL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "quantization_config", "use_cache")
+
+_trusts_remote_code = False
+
+
+def trust_remote_code() -> None:
+    """For the rest of this process. Only the user's own word calls this, and never a checkpoint's."""
+    global _trusts_remote_code
+    _trusts_remote_code = True
+
+
+def check_trust(location: str) -> None:
+    if not _trusts_remote_code:
+        raise UserError(
+            f"its code is in {location}, and would run on this machine. If you trust it, set model.trust_remote_code "
+            "(for `export` and `generate`, add --trust-remote-code)"
+        )
+
+
+@dataclass(frozen=True)
+class TransformersArgs(ModelArgs):
+    """The sizes are for messages. The model is made from `config_json`."""
+
+    config_json: str = ""
+    remote_code: tuple[str, str | None] | None = (
+        None  # the folder or hub id that has the model's code, and its revision
+    )
+
+    @classmethod
+    def of_config(cls, config_json: str, remote_code: tuple[str, str | None] | None) -> TransformersArgs:
+        return cls(0, 0, 0, 0, 0, 0, 0, family=TRANSFORMERS_FAMILY, config_json=config_json, remote_code=remote_code)
+
+
+class TransformersFamily(ModelFamily):
+    args_type = TransformersArgs
+    reads_torchtitan_checkpoints = False
+    keeps_folder_layout = True
+
+    def from_hf_config(self, config: Mapping[str, Any], location: tuple[str, str | None] = ("", None)) -> ModelArgs:
+        """`location` is the folder or hub id, and the revision, in case the model's code is there."""
+        from torchtitan_ext.models.transformers.build import is_known, transformers
+        from torchtitan_ext.models.transformers.description import surveyed_args
+
+        model_type, has_code = config.get("model_type"), "AutoModelForCausalLM" in (config.get("auto_map") or ())
+        if not (is_known(model_type) or has_code):
+            raise UserError(
+                f"its model_type is {model_type!r}, which transformers {transformers.__version__} does not know. "
+                "Check config.json, or upgrade: pip install --upgrade transformers"
+            )
+        config_json = json.dumps(_without(config, _NOT_THE_MODEL), sort_keys=True)
+        return surveyed_args(TransformersArgs.of_config(config_json, None if is_known(model_type) else location))
+
+    def spec(self, args: ModelArgs) -> ModelSpec:
+        return ModelSpec(args, {}).with_parameters(_described(args).parameters)
+
+    def units(self, args: ModelArgs) -> list[UnitSpec]:
+        return _described(args).units
+
+    def kernel_sizes(self, args: ModelArgs, tensor_ranks: int, logits_ranks: int) -> list[Sizes]:
+        return _described(args).kernel_sizes
+
+    def hf_head(self, args: ModelArgs) -> str:
+        return _described(args).head_path
+
+    def module(self, args: ModelArgs) -> Decoder:
+        from torchtitan_ext.models.transformers.model import TransformersDecoder
+
+        return TransformersDecoder(_described(args))
+
+    def unit(self, model: Decoder, spec: UnitSpec) -> Unit:
+        from torchtitan_ext.models.transformers.units import make_unit
+
+        return make_unit(model, spec)
+
+    def hf_config(self, args: ModelArgs) -> dict[str, Any]:
+        return json.loads(cast(TransformersArgs, args).config_json)
+
+
+def _described(args: ModelArgs) -> Description:
+    from torchtitan_ext.models.transformers.description import describe
+
+    return describe(cast(TransformersArgs, args))
+
+
+def _without(config: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in keys}
+    return {key: _without(value, keys) if isinstance(value, Mapping) else value for key, value in kept.items()}

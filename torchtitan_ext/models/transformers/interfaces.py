@@ -1,0 +1,148 @@
+"""Our attention and our experts, registered with transformers' interfaces for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
+
+from torchtitan_ext.nn.attention import causal_attention
+from torchtitan_ext.nn.blockwise_attention import blockwise_attention
+from torchtitan_ext.nn.grouped_linear import grouped_linear
+
+# With the first, transformers makes no mask at all. With the second it makes a `Pattern`, from which the survey learns
+# what each module may see.
+OURS, SURVEYING = "torchtitan_ext", "torchtitan_ext_survey"
+
+_FAR = 1 << 20  # a position beyond any window
+
+
+class NotOurs(Exception):
+    """The model's attention is not one that ours computes."""
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Stands in for a causal mask. A model that does anything with it but hand it on has an attention of its own."""
+
+    window: int | None
+
+
+@dataclass
+class AttentionUse:
+    """How one module calls attention. The survey fills it in."""
+
+    window: int | None = None
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    scale: float | None = None
+
+
+@dataclass
+class Packing:
+    """Each block has one, by which it tells its modules the positions of the micro-batch that it is given."""
+
+    host_positions: Tensor | None = None
+
+
+def _pattern(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Pattern:
+    size, zero = local_size or _FAR, torch.zeros((), dtype=torch.int64, device="cpu")
+    places = torch.tensor([0, 1, 2, size - 1, size, size + 1, 2 * size - 1, 2 * size + 1], device="cpu")
+    queries, keys = places[:, None], places[None, :]
+    expected = (keys <= queries) & (queries - keys < (local_size or 4 * _FAR))
+    found = mask_function(zero, zero, queries, keys)
+    if found.is_meta or not torch.equal(found.expand_as(expected), expected):
+        raise NotOurs("its mask is neither causal nor a sliding window")
+    return Pattern(local_size)
+
+
+def _surveyed_attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, scaling: float | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(mask, Pattern):
+        raise NotOurs("it makes a mask of its own")
+    if others := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]:
+        raise NotOurs(f"its attention takes {others[0]}")
+    if k.shape[2] != q.shape[2]:
+        raise NotOurs("its attention has other keys than its tokens'")
+    module.attention_use = AttentionUse(mask.window, q.shape[1], k.shape[1], max(q.shape[3], v.shape[3]), scaling)
+    inputs = (q, k, v, *filter(torch.is_tensor, [options.get("s_aux")]))
+    return q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]) + sum(each.sum() for each in inputs), None
+
+
+_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
+
+
+def _attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """It takes (batch, heads, tokens, width), and gives (batch, tokens, heads, width)."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    positions, window = module.packing.host_positions, module.attention_use.window
+    width, value_width = q.shape[-1], v.shape[-1]
+    scale = width**-0.5 if scaling is None else scaling
+    if dropout or softcap is not None or s_aux is not None:
+        options: dict[str, Any] = {"sinks": s_aux, "soft_cap": softcap, "dropout": dropout}
+        return blockwise_attention(q, k, v, positions, window, scale, **options), None
+    if width == value_width:
+        return causal_attention(q, k, v, positions, window, scale).contiguous(), None
+    # Flash attention has one width for all three, and zeros add nothing.
+    q, k, v = (F.pad(each, (0, max(width, value_width) - each.shape[-1])) for each in (q, k, v))
+    return causal_attention(q, k, v, positions, window, scale)[..., :value_width].contiguous(), None
+
+
+def _experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Sort the tokens by expert, multiply by groups, and sum back. Its shapes do not depend on the routing."""
+    (tokens, top_k), experts = top_k_index.shape, len(module.down_proj)
+    if hidden.is_meta:
+        module.top_k = top_k  # for the survey
+    ids, order = top_k_index.flatten().clamp_max(experts).sort(stable=True)  # an id beyond the experts is no expert's
+    counts = ids.new_zeros(experts + 1).scatter_add_(0, ids, torch.ones_like(ids))[:experts]
+    counts = counts if counts.is_meta else counts.cpu()
+
+    def linear(x: Tensor, name: str) -> Tensor:
+        weights = getattr(module, name)
+        out = grouped_linear(x, weights if module.is_transposed else weights.mT, counts)
+        return out + getattr(module, f"{name}_bias")[ids.clamp_max(experts - 1)] if module.has_bias else out
+
+    x = hidden.to(module.down_proj.dtype)[order // top_k]
+    x = module._apply_gate(linear(x, "gate_up_proj")) if module.has_gate else module.act_fn(linear(x, "up_proj"))
+    x = linear(x, "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        x = module._apply_post_expert_norm(x, ids.clamp_max(experts - 1))
+    by_token = x[order.argsort()].view(tokens, top_k, -1)
+    return (by_token * top_k_weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    """Each that one of its modules reads."""
+    found = (getattr(module, "config", None) for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
+
+
+def choose_implementations(configs: list[Any], attention: str | None, experts: str) -> None:
+    """None leaves the attention as it is."""
+    for config in configs:
+        config._experts_implementation = experts
+        if attention is not None:
+            config._attn_implementation = attention
+
+
+AttentionInterface.register(OURS, _attention)
+AttentionInterface.register(SURVEYING, _surveyed_attention)
+AttentionMaskInterface.register(SURVEYING, _pattern)
+ExpertsInterface.register(OURS, _experts)

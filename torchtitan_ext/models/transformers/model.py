@@ -1,0 +1,220 @@
+"""transformers' modules under our names. The modules are shared with transformers' model, which is kept beside them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.transformers.build import compute_buffers, meta_model
+from torchtitan_ext.models.transformers.description import Description
+from torchtitan_ext.models.transformers.interfaces import OURS, Packing, choose_implementations, configs_of
+from torchtitan_ext.models.transformers.probes import probe_mlp, probe_norm
+from torchtitan_ext.models.transformers.survey import DTYPE, BlockSurvey, Form, Slot
+from torchtitan_ext.models.transformers.twins import FusedLinear, FusedMLP, FusedNorm, SharedInput
+from torchtitan_ext.models.units import Gathered, Unit
+from torchtitan_ext.nn.mixin import has_hooks, mix_in
+from torchtitan_ext.nn.projection import can_fuse_layer
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments that the model made for a block, but for those that are in the bundle."""
+
+    arguments: Mapping[Slot, Any]
+    host_positions: Tensor | None
+    tokens: int | None = None  # if it is for one example alone
+
+
+class Alias(nn.Module):
+    """Has the very parameters and buffers of another module."""
+
+    def __init__(self, own: nn.Module) -> None:
+        super().__init__()
+        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(own)[name] for name in shared}, own=own)
+
+
+class Block(Alias):
+    """Takes and gives tensors of the bundle by position, as recomputation needs them."""
+
+    own: Any
+    may_draw = True  # random numbers, for dropout or a router's jitter
+
+    def __init__(self, own: nn.Module, survey: BlockSurvey, forms: Mapping[str, Form], reads: Sequence[str]) -> None:
+        super().__init__(own)
+        vars(self).update(_modules=own._modules, last_mlp=None)
+        self.survey, self.forms, self.reads = survey, forms, reads
+        self.packing = Packing()
+        self.can_rerun = len(reads) == 1 and not survey.puts
+
+    def train(self, mode: bool = True) -> "Block":
+        self.own.training = mode
+        return super().train(mode)
+
+    def forward(self, hidden: Tensor, calls: Sequence[Call], *shared: Tensor) -> Any:
+        """The hidden state; or a tuple, if it puts more in the bundle. Several `calls` keep the examples apart."""
+        if calls[0].tokens is None:
+            outputs = self._call(calls[0], hidden, *shared)
+        else:
+            lengths = [call.tokens for call in calls]
+            pieces = (each.flatten(0, 1).unsqueeze(0).split(lengths, dim=1) for each in (hidden, *shared))
+            by_example = [self._call(*each) for each in zip(calls, *pieces, strict=True)]
+            outputs = [torch.cat(each, dim=1).view(*hidden.shape[:2], -1) for each in zip(*by_example, strict=True)]
+        return tuple(outputs) if self.survey.puts else outputs[0]
+
+    def graph_terms(self, hidden: Tensor, calls: Sequence[Call]) -> list[Tensor]:
+        """`forward` for its graph alone, which seldom needs the last matmul's result."""
+        if (mlp := vars(self)["last_mlp"]) is None or has_hooks(mlp):
+            return [self.forward(hidden, calls)]
+        mlp.is_read = False
+        try:
+            return [self.forward(hidden, calls)]
+        finally:
+            mlp.is_read = True
+
+    def _call(self, call: Call, *inputs: Tensor) -> list[Tensor]:
+        survey, forms, arguments = self.survey, self.forms, dict(call.arguments)
+        bundle = {name: forms[name].from_bundle(tensor) for name, tensor in zip(self.reads, inputs, strict=True)}
+        arguments[survey.hidden_slot] = bundle["hidden"]
+        for slot, name in survey.inputs.items():
+            arguments[slot] = bundle[name]
+        if (slot := survey.container_slot) is not None:  # type: ignore[assignment]
+            container = arguments[slot] = type(arguments[slot])()
+            container.update(tree_map(lambda each: bundle[each.name], survey.gets))
+        self.packing.host_positions = call.host_positions
+        result = call_by_slot(self.own, arguments)
+        outputs = [forms["hidden"].to_bundle(result if survey.result_length is None else result[0])]
+        for key, names in survey.puts.items():
+            pairs = zip(tree_leaves(names), tree_leaves(container[key]), strict=True)
+            outputs += [forms[each.name].to_bundle(tensor) for each, tensor in pairs]
+        return outputs
+
+
+def call_by_slot(own: Any, arguments: dict[Any, Any]) -> Any:
+    """Its class's forward, since the instance's may be a stand-in's. It takes `arguments` apart."""
+    positional: list[Any] = []
+    while len(positional) in arguments:
+        positional.append(arguments.pop(len(positional)))
+    return type(own).forward(own, *positional, **arguments)
+
+
+class TransformersDecoder(Decoder):
+    own: Any  # transformers' model. It is no submodule, so each parameter has only our name
+
+    def __init__(self, description: Description) -> None:
+        nn.Module.__init__(self)
+        self.args, self.description, survey = description.args, description, description.survey
+        own = vars(self)["own"] = meta_model(description.args, torch.float32)
+        choose_implementations(configs_of(own), None if survey.own_attention else OURS, OURS)
+        self._make_linears_plain()
+        self._grow_tables()
+
+        def outside(paths: Mapping[str, str]) -> nn.ModuleDict:
+            modules = {name: own.get_submodule(path) for name, path in paths.items()}
+            return nn.ModuleDict({n: Alias(m) if description.holds_blocks(paths[n]) else m for n, m in modules.items()})
+
+        self.tok_embeddings, self.stem = own.get_submodule(description.embedding_path), outside(description.stem)
+        self.layers = nn.ModuleList(
+            Block(own.get_submodule(block.path), block, survey.forms, unit.reads)
+            for block, unit in zip(survey.blocks, description.units[1:-1], strict=True)
+        )
+        self.output, self.tail = own.get_submodule(description.head_path), outside(description.tail)
+        for each in description.parameters:
+            self.get_parameter(each.name).requires_grad_(each.is_trained)
+        compute_buffers(own, [module for _, _, module in description.modules(own)])
+        self._wire_modules()
+        # Where packed examples would see each other: None for the stem, or a block's number. The check may add more.
+        self.kept_apart: set[int | None] = {None, *range(len(self.layers))} if survey.own_attention else set()
+        self.train()
+
+    def _make_linears_plain(self) -> None:
+        """Adapters, NF4 and the fused projection go by torch's class."""
+        for each in self.description.parameters:
+            module = self.own.get_submodule(path := str(each.hf_name).rpartition(".")[0])
+            if each.is_block_matrix and type(module) is not nn.Linear:
+                has_bias = module.bias is not None
+                self.own.set_submodule(path, nn.Linear(each.shape[1], each.shape[0], has_bias, device="meta"))
+
+    def _grow_tables(self) -> None:
+        if (rows := self.args.vocab_size) > self.args.base.vocab_size:
+            embedding, head = self.own.get_input_embeddings(), self.own.get_output_embeddings()
+            embedding.num_embeddings = head.out_features = rows
+            embedding.weight = nn.Parameter(torch.empty(rows, embedding.embedding_dim, device="meta"))
+            untied = nn.Parameter(torch.empty(rows, head.in_features, device="meta"))
+            head.weight = embedding.weight if self.args.tie_embeddings else untied
+
+    def _wire_modules(self) -> None:
+        surveyed = self.description.survey.model
+        for _, path, module in self.description.modules(self.own):
+            twin = surveyed.get_submodule(path)  # probed already, which the planner's tensors could not be
+            if hasattr(twin, "attention_use"):
+                module.attention_use = twin.attention_use
+            if found := probe_norm(twin) or probe_mlp(twin):
+                mix_in(module, FusedNorm if probe_norm(twin) else FusedMLP, probed=found)
+        for block in cast(Sequence[Block], self.layers):
+            for module in block.own.modules():
+                vars(module)["packing"] = block.packing
+            last = self.own.get_submodule((block.survey.last_linear or "").rpartition(".")[0])
+            if isinstance(last, FusedMLP) and not block.survey.reads_last_linear:
+                vars(block)["last_mlp"] = last
+
+    def fuse_linears(self, block: Any) -> None:
+        """After the extensions have given them adapters or another storage."""
+        prefix = f"{block.survey.path}."
+        groups = [paths for paths in self.description.survey.shared_inputs if paths[0].startswith(prefix)]
+        groups += [[prefix + path] for path, _ in block.named_modules() if path]
+        for paths in groups:
+            owners = [self.own.get_submodule(path.rpartition(".")[0]) for path in paths]
+            layers = [self.own.get_submodule(path) for path in paths]
+            if all(map(can_fuse_layer, layers)) and not any(isinstance(each, FusedMLP) for each in owners):
+                shared = SharedInput(layers)
+                for layer in layers:
+                    mix_in(layer, FusedLinear, shared_input=shared)
+
+    @property
+    def final_norm(self) -> Any:
+        return self.tail
+
+    def rope_angles(self, seq_len: int) -> Tensor:
+        """The model makes its own."""
+        return torch.empty(seq_len, 0)
+
+    def check_units(self, units: Sequence[Unit], gathered: Gathered, device: torch.device, dtype: torch.dtype) -> str:
+        from torchtitan_ext.models.transformers.check import check_units, describe_packing
+
+        check_units(self, units, gathered, device, dtype)
+        return describe_packing(self)
+
+    def stored_buffers(self) -> dict[str, str]:
+        return {
+            f"{ours}.{leaf}": f"{theirs}.{leaf}".lstrip(".")
+            for ours, theirs, module in self.description.modules(self.description.survey.model)
+            for leaf, _ in module.named_buffers(recurse=False)
+            if leaf not in module._non_persistent_buffers_set
+        }
+
+    def place_buffers(self, device: torch.device, dtype: torch.dtype) -> None:
+        """A buffer has the compute dtype if it has that in transformers."""
+        surveyed = self.description.survey.model
+        in_fp32 = getattr(surveyed, "_keep_in_fp32_modules_strict", None) or ()
+        for _, path, module in self.description.modules(self.own):
+            for leaf, buffer in (
+                surveyed.get_submodule(path).named_buffers(recurse=False) if _has(surveyed, path) else ()
+            ):
+                own = module._buffers[leaf]
+                follows = buffer.dtype == DTYPE and not any(name in f"{path}.{leaf}" for name in in_fp32)
+                assert own is not None
+                like: dict[str, Any] = {"device": device, "dtype": dtype if follows else own.dtype}
+                module._buffers[leaf] = own.to(**like)
+
+
+def _has(model: nn.Module, path: str) -> bool:
+    try:
+        model.get_submodule(path)
+    except AttributeError:  # an extension has added it
+        return False
+    return True
