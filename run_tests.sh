@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Run the tests, installing first if need be. Arguments go to pytest.
 #
-#   ./run_tests.sh              everything that runs on the CPU and the simulated device, on all cores
-#   ./run_tests.sh --quick      the unit tests, and the integration tests that are marked `quick`
-#   ./run_tests.sh --cuda-stub  tests/cuda, on torch's CUDA build with a driver that runs no kernels
-#   ./run_tests.sh --gpu        the integration tests, on this machine's GPUs
+#   ./run_tests.sh               each feature and each pair that interacts, on the CPU and the simulated device
+#   ./run_tests.sh --exhaustive  the same tests, with every case of their tables
+#   ./run_tests.sh --quick       the unit tests, and the integration tests that are marked `quick`
+#   ./run_tests.sh --cuda-stub   tests/cuda, on torch's CUDA build with a driver that runs no kernels
+#   ./run_tests.sh --gpu         the integration tests, on this machine's GPUs; add --exhaustive for every case
 set -euo pipefail
 
 repository=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")" && pwd)

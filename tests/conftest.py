@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests import stubcuda
+from tests.support import exhaustive
 
 INTEGRATION, ON_THE_STUB = Path(__file__).parent / "integration", Path(__file__).parent / "cuda"
 
@@ -13,18 +14,22 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="of the integration tests, run only those marked `quick`")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the large tables")
     parser.addoption("--gpu", action="store_true", help="run the accelerator's tests on CUDA, not on the simulator")
     parser.addoption("--cuda-stub", action="store_true", help="run tests/cuda, on torch's CUDA build with no GPU")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: an integration test that --quick runs too")
+    config.addinivalue_line("markers", "exhaustive: only --exhaustive runs it, since other cases cover its features")
+    config.addinivalue_line("markers", "exhaustive_cases(*ids): marks the test's cases with these ids `exhaustive`")
     config.addinivalue_line("markers", "gpu: uses the `accelerator` fixture, so --gpu runs it on real cards")
     if config.getoption("--gpu") and not _gpu_count():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
     if config.getoption("--cuda-stub") and not stubcuda.is_loaded():
         raise pytest.UsageError("--cuda-stub needs the stub driver. Use ./run_tests.sh --cuda-stub")
     os.environ["TESTS_ON_GPU"] = "1" if config.getoption("--gpu") or config.getoption("--cuda-stub") else "0"
+    os.environ[exhaustive.VARIABLE] = "1" if config.getoption("--exhaustive") else "0"
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -34,12 +39,30 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(name):
+    cases = yield
+    if isinstance(cases, list) and cases and (marker := cases[0].get_closest_marker("exhaustive_cases")):
+        by_id = {case.callspec.id: case for case in cases}
+        if unknown := set(marker.args) - by_id.keys():
+            pytest.fail(f"{name} has no cases {sorted(unknown)}. It has {list(by_id)}", pytrace=False)
+        if set(marker.args) == by_id.keys():
+            pytest.fail(f"{name} has no case left for the default run", pytrace=False)
+        for each in marker.args:
+            by_id[each].add_marker("exhaustive")
+    return cases
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--quick"):
-        slow = [item for item in items if INTEGRATION in item.path.parents and not item.get_closest_marker("quick")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if item not in slow]
+    def is_wanted(item):
+        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            return False
+        is_quick = INTEGRATION not in item.path.parents or item.get_closest_marker("quick")
+        return is_quick or not config.getoption("--quick")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
     for item in items:
         if "accelerator" in item.fixturenames:
             item.add_marker("gpu")
