@@ -1,6 +1,7 @@
 """Imported once by the process that test ranks are forked from. It must start no thread and touch no device."""
 
 import gc
+import importlib
 import os
 from contextlib import suppress
 from unittest.mock import patch
@@ -25,6 +26,10 @@ from torchtitan_ext.optim.formats import Split
 torch.set_num_threads(1)
 if os.environ.get("TESTS_ON_GPU") != "1":  # it counts the GPUs, after which a forked process can use none
     _import_torchao_quietly()
+    # Seconds in each rank that compiles, or that has a model of transformers.
+    for _name in ("torch._inductor.compile_fx", "transformers.models.llama.modeling_llama", "peft"):
+        with suppress(ImportError):
+            importlib.import_module(_name)
 windows._CHARS_PER_CALL = 4096  # a tiny run would tokenize thirty times the text that it reads
 
 # Numba's first call takes a second.

@@ -24,7 +24,9 @@ def hub(tmp_path):
 def _with_environment(environment, function, *args):
     import sys
 
-    assert "huggingface_hub.constants" not in sys.modules, "it would not read the address"
+    assert "datasets" not in sys.modules, "it would not read the address"
+    for name in [name for name in sys.modules if name.partition(".")[0] == "huggingface_hub"]:
+        del sys.modules[name]  # it reads the address as it is imported
     with patch.dict(
         os.environ, {name: value for name, value in environment.items() if "HF_" in name or "PROXY" in name}
     ):
@@ -32,6 +34,7 @@ def _with_environment(environment, function, *args):
 
         from torchtitan_ext.data.storage import hub
 
+        assert environment["HF_ENDPOINT"] == huggingface_hub.constants.ENDPOINT
         hub.RETRY_SECONDS = (0.01,) * 3
         with patch.object(huggingface_hub.utils._http, "time", wraps=time) as clock:  # the client's own pauses
             clock.sleep = lambda seconds: None
@@ -54,7 +57,7 @@ def long_text(word):
 
 
 STREAM = {"training.dataset": "text", "training.dataset_path": "some/text", "model.n_layers": 1, "model.dim": 16}
-STREAM |= {"training.seq_len": 1024, "training.global_batch_size": 32, "training.local_batch_size": 32}
+STREAM |= {"training.seq_len": 128, "training.global_batch_size": 256, "training.local_batch_size": 256}
 STREAM |= {"model.ffn_dim": 16, "training.loss_chunk_tokens": 8192, "training.mixed_precision_param": "float32"}
 STREAM |= {"model.n_heads": 1, "model.n_kv_heads": 1, "training.steps": 7}
 
