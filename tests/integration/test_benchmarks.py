@@ -81,8 +81,14 @@ print(json.dumps([gpu.attempt(seconds, time.monotonic() + 600, *call) for second
     assert last == 2
 
 
-def test_the_steps_bytes_and_launches_are_within_their_budgets():
-    rows = run("step_traffic.py")["rows"]
+@pytest.mark.parametrize("blocks", ["extrapolated", pytest.param("all", marks=pytest.mark.exhaustive)])
+def test_the_steps_bytes_and_launches_are_within_their_budgets(blocks):
+    if blocks == "all":
+        rows = run("step_traffic.py")["rows"]
+    else:  # each of the 32 adds the same
+        two, rows = (run("step_traffic.py", "--layers", count)["rows"] for count in "23")
+        for fewer, row in zip(two, rows, strict=True):
+            row.update({name: row[name] + 29 * (row[name] - fewer[name]) for name in ("between_bytes", "launches")})
     assert len(rows) == 10
     for row in rows:  # a count that sees nothing would be within them too
         assert row["budget_bytes"] / 2 < row["between_bytes"] <= row["budget_bytes"], row

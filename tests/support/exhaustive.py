@@ -12,3 +12,8 @@ def is_exhaustive():
 def if_exhaustive(*rows):
     """The rows with --exhaustive, and none without."""
     return list(rows) if is_exhaustive() else []
+
+
+def fewer_steps(count):
+    """Settings that shorten a run, except with --exhaustive. The second step shows an update, the third its moments."""
+    return {} if is_exhaustive() else {"training.steps": count}

@@ -202,6 +202,7 @@ def descend_plainly(config, model, loss_of, batches, groups=None):
 def reference(values):
     """What one plain process makes of the same model and data."""
     relevant = ("model.", "data.", "training.dataset", "training.seq_len", "training.global", "optimizer.name")
+    relevant += ("training.steps",)
     return _reference(tuple(sorted((k, v) for k, v in values.items() if k.startswith(relevant))))
 
 

@@ -16,6 +16,7 @@ from tests.support.any_model import (
     train_steps,
     transformers_model,
 )
+from tests.support.exhaustive import is_exhaustive
 from tests.support.ranks import on_ranks
 from tests.support.training import relative_error
 
@@ -43,10 +44,11 @@ def test_on_the_cpu(plain):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_on_an_accelerator_with_each_option(plain, accelerator, ranks, tmp_path):
-    runs = [(kind, {}) for kind in MODELS]
-    runs += [
-        (kind, more) for kind in ("gpt2", "homemade") for more in ({"resident_blocks": 2}, {"disk_path": tmp_path})
-    ]
+    kinds = {1: ["gpt2", "olmo2", "t5", "recomputed"], 2: ["mixtral", "reentrant", "peft", "homemade"]}[ranks]
+    kinds = MODELS if is_exhaustive() else kinds
+    runs = [(kind, {}) for kind in kinds]
+    settings = ({"resident_blocks": 2}, {"disk_path": tmp_path})
+    runs += [(kind, more) for kind in ("gpt2", "homemade") if kind in kinds for more in settings]
     runs = [(kind, options | {"passes": 4 // ranks}) for kind, options in runs]
     for (kind, _), ours in zip(runs, on_ranks(ranks, _outcomes, runs, device=accelerator(ranks))[0], strict=True):
         assert_trained_alike(ours, plain[kind], kind)
@@ -55,6 +57,8 @@ def test_on_an_accelerator_with_each_option(plain, accelerator, ranks, tmp_path)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_in_bf16_however_many_passes_add_up(ranks):
     runs = [(kind, passes) for kind in ("gpt_neox", "mixtral") for passes in (2, 8)] + [("olmo2", 4), ("gpt2", 48)]
+    if not is_exhaustive():
+        runs = {1: [("gpt_neox", 2), ("gpt2", 48)], 2: [("mixtral", 8), ("olmo2", 4)]}[ranks]
     outcomes = on_ranks(ranks, _outcomes, [(kind, BF16 | {"passes": passes // ranks}) for kind, passes in runs])[0]
     for (kind, passes), ours in zip(runs, outcomes, strict=True):
         plain = plain_outcome(kind, passes, torch.bfloat16)

@@ -7,6 +7,7 @@ import torch
 
 from tests import simdevice
 from tests.support.any_model_loops import ACTIONS, MAX_NORM, assert_alike
+from tests.support.exhaustive import is_exhaustive
 from tests.support.ranks import on_ranks
 
 # In bf16 the plain side still computes in fp32, so it shows only a gradient that is lost, kept or scaled wrongly.
@@ -15,7 +16,7 @@ OPTIONS = [{}, {"max_norm": MAX_NORM}, {"resident_blocks": 1}, {"resident_blocks
 
 
 def _run_sequences(seeds):
-    for seed in seeds:
+    for seed in seeds if is_exhaustive() else seeds[: len(OPTIONS)]:
         actions = ACTIONS + ["backward", "step"] * 4
         random.Random(seed).shuffle(actions)
         assert_alike([*actions, "step"], seed, **OPTIONS[seed % len(OPTIONS)])

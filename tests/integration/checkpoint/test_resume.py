@@ -26,6 +26,8 @@ def run_unbroken_and_broken(folder, values):
 
 
 def assert_resumes_exactly(folder, values, ranks=1, device="cpu"):
+    if ranks == 1:
+        values = {"training.local_batch_size": 6} | values
     on_ranks(ranks, run_unbroken_and_broken, folder, values, device=device)
     broken, unbroken = folder / "broken", folder / "unbroken"
     assert {path.name for path in broken.glob("checkpoint/step-*")} == {"step-1", "step-3", "step-6"}
@@ -50,6 +52,7 @@ def assert_resumes_exactly(folder, values, ranks=1, device="cpu"):
         pytest.param(2, OFFLOAD | PIPELINE, id="pipeline"),
     ],
 )
+@pytest.mark.exhaustive_cases("fp32", "fast-bf16")
 def test_a_twice_resumed_run_equals_an_unbroken_one(tmp_path, ranks, values):
     assert_resumes_exactly(tmp_path, values, ranks)
 
@@ -67,7 +70,7 @@ def test_so_does_one_on_packed_examples_over_several_epochs(tmp_path):
     rows = [{"prompt": f"{n} + {n}?", "completion": str(2 * n) * (n % 3 + 1)} for n in range(40)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = {"training.dataset": "sft", "training.dataset_path": str(tmp_path / "rows.jsonl"), "training.seq_len": 96}
-    assert_resumes_exactly(tmp_path, data | {"training.global_batch_size": 6})
+    assert_resumes_exactly(tmp_path, data | {"training.global_batch_size": 6, "training.local_batch_size": 3})
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +137,7 @@ def test_a_seed_checkpoint_decides_the_starting_weights(tmp_path, unbroken):
 
 
 def test_lora_on_a_checkpoint_starts_from_its_weights(tmp_path, unbroken):
-    base = FP32 | {"checkpoint.initial_load_path": str(unbroken)}
+    base = FP32 | {"checkpoint.initial_load_path": str(unbroken), "training.local_batch_size": 6}
     assert_resumes_exactly(tmp_path, base | LORA)
     on_ranks(1, run, tmp_path / "full", base, stop_after=1)
     first_losses = [logged(folder, "loss")[0] for folder in (tmp_path / "broken", tmp_path / "full", unbroken)]

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests import simdevice
+from tests.support.exhaustive import if_exhaustive
 from tests.support.hf_models import save_llama
 from tests.support.ranks import on_ranks
 from tests.support.runs import final_state, run
@@ -50,7 +51,7 @@ CASES = {
         ],
     ),
     "compiled": (1, [LORA | COMPILE | {"model.n_layers": 4}]),
-    "FSDP 3": (3, [QLORA | accumulating(2) | recompute("full"), LORA | recompute("2")]),
+    "FSDP 3": (3, [QLORA | accumulating(2) | recompute("full"), *if_exhaustive(LORA | recompute("2"))]),
     "replicas and stages": (2, [QLORA | replicate(2), LORA | pipeline("Interleaved1F1B") | {"model.n_layers": 12}]),
 }
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests import simdevice
+from tests.support.exhaustive import fewer_steps, is_exhaustive
 from tests.support.outside_extensions import using
 from tests.support.ranks import on_ranks
 from tests.support.runs import STEPS, final_state, logged, run
@@ -93,7 +94,10 @@ CASES = {
         {"training.local_batch_size": 3} | recompute("full"),
         {"lora.enable": True, "lora.quantize_base": "nf4"},
     ],
-    "FSDP 3": [{"training.local_batch_size": 1, "offload.weights": False, "offload.disk_path": True} | recompute("op")],
+    "FSDP 3": [
+        {"training.local_batch_size": 1 if is_exhaustive() else 4, "offload.weights": False, "offload.disk_path": True}
+        | recompute("op")
+    ],
     "HSDP 2 x TP 2": [replicate(2) | tensor(2) | {"model.n_layers": 3, "training.local_batch_size": 12}],
 }
 
@@ -102,7 +106,7 @@ CASES = {
 def test_whole_runs_match_the_stock_engine(name, ranks, accelerator, tmp_path):
     runs = []
     for case in CASES[name]:
-        case = {"training.local_batch_size": 24} | case
+        case = {"training.local_batch_size": 24} | case | fewer_steps(3)
         fast = {key: str(tmp_path) if key == "offload.disk_path" else value for key, value in case.items()}
         runs += [EARLY | fast, STOCK | {key: value for key, value in case.items() if not key.startswith("offload.")}]
     outcomes = train_each(runs, ranks, accelerator(ranks))
@@ -185,6 +189,7 @@ def _state_around_a_broken_step(values, poison):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, 1e30])
+@pytest.mark.exhaustive_cases("inf")
 def test_a_step_that_is_not_finite_leaves_no_trace(poison):
     ((before, after),) = on_ranks(1, _state_around_a_broken_step, EIGHT_BLOCKS | EARLY, poison)
     assert torch.equal(after["exp_avg"], before["exp_avg"]) and torch.equal(after["exp_avg_sq"], before["exp_avg_sq"])

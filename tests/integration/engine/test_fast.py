@@ -160,6 +160,7 @@ def test_a_model_that_runs_out_of_memory_trains_with_offload_to_the_same_losses(
     ],
     ids=["one rank", "replicate", "HSDP"],
 )
+@pytest.mark.exhaustive_cases("replicate")
 def test_the_device_peak_does_not_grow_with_depth(ranks, layout, accelerator):
     values = OFFLOAD | layout | {"offload.activations": True, "training.seq_len": 64}
     shallow, deep = (peak_bytes(values | {"model.n_layers": n}, accelerator(ranks), ranks) for n in (8, 32))
@@ -198,8 +199,8 @@ def test_each_memory_option_lowers_the_peak_of_long_sequences(accelerator):
 
 
 def test_the_loss_never_holds_tokens_by_vocabulary(accelerator):
-    values = OFFLOAD | {"model.dim": 32, "model.ffn_dim": 64, "model.vocab_size": 65536, "training.seq_len": 2048}
-    assert peak_bytes(values | {"training.loss_chunk_tokens": 64}, accelerator()) < 2048 * 65536 * 2 / 2
+    values = OFFLOAD | {"model.dim": 32, "model.ffn_dim": 64, "model.vocab_size": 16384, "training.seq_len": 2048}
+    assert peak_bytes(values | {"training.loss_chunk_tokens": 64}, accelerator()) < 2048 * 16384 * 2 / 2
 
 
 def _log_of_a_step(values):
@@ -324,6 +325,7 @@ def test_32_micro_batches_sum_as_exactly_as_stock_rounded_once(accelerator):
     [{}, OFFLOAD, OFFLOAD | {"offload.resident_layers": 2, "offload.weights": False, "offload.disk_path": True}],
     ids=["on the device", "on the host", "mixed"],
 )
+@pytest.mark.exhaustive_cases("on the host")
 def test_compact_state_trains_like_exact_state(more, accelerator, tmp_path):
     more = more | ({"offload.disk_path": str(tmp_path)} if "offload.disk_path" in more else {})
     start = {name: weight.detach() for name, weight in plain_model(tiny_config({})).named_parameters()}
@@ -358,6 +360,7 @@ def _graphs_by_step(values):
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.exhaustive_cases("1")
 def test_blocks_share_their_graphs_and_nothing_recompiles(micro_batches, accelerator):
     values = WIDE | accumulating(micro_batches) | OFFLOAD | {"compile.enable": True, "model.n_layers": 10}
     (graphs,) = on_ranks(1, _graphs_by_step, values, device=accelerator())

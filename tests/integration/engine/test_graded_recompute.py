@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.counting import kernels_of_a_step
+from tests.support.exhaustive import fewer_steps
 from tests.support.settings import (
     COMPILE,
     KEEP_ATTENTION,
@@ -78,7 +79,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_one_plain_process(name, accelerator):
     ranks, cases = CASES[name]
-    runs = [FP32 | {"training.local_batch_size": 12} | values for values in cases]
+    runs = [FP32 | {"training.local_batch_size": 12} | values | fewer_steps(2) for values in cases]
     for values, outcome in zip(runs, train_each(runs, ranks, accelerator(ranks)), strict=True):
         assert_matches_in_fp32(outcome, reference(values))
 

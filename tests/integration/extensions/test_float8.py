@@ -43,7 +43,9 @@ TWO_GPU = FIXTURES / "two_gpu_float8.toml"
     ],
     ids=["fp32", "precomputed", "stock", "fast", "weights stay", "resident, tiles", "uneven", "TP", "PP"],
 )
+@pytest.mark.exhaustive_cases("fp32", "weights stay")
 def test_gathering_in_float8_changes_nothing(ranks, values, accelerator):
+    values = {"training.global_batch_size": 12 if ranks == 3 else 8} | values  # two micro-batches
     on, off = train_each([SHORT | values | {ALL_GATHER: gather} for gather in (True, False)], ranks, accelerator(ranks))
     assert (on.losses, on.norms) == (off.losses, off.norms)
     assert all(torch.equal(on.weights[name], weight) for name, weight in off.weights.items())
@@ -51,7 +53,7 @@ def test_gathering_in_float8_changes_nothing(ranks, values, accelerator):
 
 
 def test_gathering_in_float8_works_over_gloo():
-    on, off = (train(SHORT | OFFLOAD | {ALL_GATHER: gather}, 2) for gather in (True, False))
+    on, off = train_each([SHORT | OFFLOAD | {ALL_GATHER: gather} for gather in (True, False)], 2)
     assert on.losses == off.losses
 
 
@@ -66,7 +68,7 @@ def _gathered(values):
 
 
 def test_float8_bytes_are_what_is_gathered():
-    values = SHORT | OFFLOAD | {"model.n_layers": 8}
+    values = SHORT | OFFLOAD | {"model.n_layers": 8, "training.global_batch_size": 4}
     on, off = (on_ranks(2, _gathered, values | {ALL_GATHER: gather}, device="sim")[0] for gather in (True, False))
     assert (on[0], off[0]) == ({torch.float8_e4m3fn}, {torch.bfloat16})
     assert on[1] / off[1] == pytest.approx(0.5, abs=0.02)  # the embedding and the norms stay in bf16
@@ -82,11 +84,13 @@ def test_float8_bytes_are_what_is_gathered():
     ],
     ids=["tensorwise", "rowwise", "rowwise_with_gw_hp, tied", "TP"],
 )
+@pytest.mark.exhaustive_cases("tensorwise")
 def test_float8_follows_the_stock_engine_over_20_steps(ranks, layout, accelerator):
     values = layout | {"training.steps": 20, "model.n_layers": 2, "training.global_batch_size": 4}
     ours = train(values | FLOAT8 | OFFLOAD | {"training.local_batch_size": 4}, ranks, accelerator(ranks))
-    stock = train(values | FLOAT8 | STOCK | {"training.local_batch_size": 2, "parallelism.tensor_parallel_degree": 1})
-    bf16 = train(values | {"training.local_batch_size": 4, "parallelism.tensor_parallel_degree": 1})
+    alone = values | {"parallelism.tensor_parallel_degree": 1}
+    first_step = {"training.local_batch_size": 4, "training.steps": 1}  # whose gradients are compared
+    stock, bf16 = train_each([alone | FLOAT8 | STOCK | {"training.local_batch_size": 2}, alone | first_step])
     assert relative_error(ours.losses, stock.losses) < 0.02
     assert 0.02 < relative_error(ours.gradients, bf16.gradients) < 0.2, "float8's rounding must show"
 

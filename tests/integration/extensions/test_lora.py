@@ -5,6 +5,7 @@ import torch
 
 from tests import simdevice
 from tests.support.adapters import LORA, QLORA, SIZES, chats, first_adapter, plain_lora
+from tests.support.exhaustive import fewer_steps
 from tests.support.hf_models import load_llama, save_llama
 from tests.support.planning import workload
 from tests.support.process import added_peak_bytes
@@ -49,9 +50,22 @@ CASES = {
 
 @pytest.mark.parametrize("method", [LORA, QLORA], ids=["LoRA", "QLoRA"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive_cases(
+    "one rank-LoRA",
+    "stock-QLoRA",
+    "three ranks-LoRA",
+    "three ranks-QLoRA",
+    "offload, one rank-QLoRA",
+    "offload, three ranks, tied-LoRA",
+    "offload, HSDP-LoRA",
+    "offload, HSDP-QLoRA",
+    "offload, PP-LoRA",
+    "every option-LoRA",
+    "compiled, per-op-LoRA",
+)
 def test_adapters_match_one_process(name, method, accelerator):
     ranks, values = CASES[name]
-    values = method | FP32 | {"training.local_batch_size": 4} | values
+    values = method | FP32 | {"training.local_batch_size": 4} | values | fewer_steps(3)
     ours = train(values, ranks, accelerator(ranks))
     assert_matches_in_fp32(ours, plain_lora(values), max_norm=LORA["training.max_norm"])
 
@@ -81,7 +95,7 @@ def test_losses_follow_peft_from_the_same_adapter(tmp_path):
 
 
 def test_dropout_is_replayed_when_blocks_are_recomputed(accelerator):
-    values = LORA | FP32 | {"lora.dropout": 0.3, "training.local_batch_size": 24}
+    values = LORA | FP32 | {"lora.dropout": 0.3, "training.local_batch_size": 24, "training.steps": 1}
     kept, checkpointed, parked, without = (
         train(values | more, 1, accelerator())
         for more in ({}, {"activation_checkpoint.mode": "full"}, {"offload.activations": True}, {"lora.dropout": 0})
@@ -183,6 +197,7 @@ def test_refusals(values, message):
     ],
     ids=["one rank", "offload", "compiled", "per-op", "TP", "PP"],
 )
+@pytest.mark.exhaustive_cases("one rank", "per-op")
 def test_packed_examples_train_as_unpacked_ones_do(ranks, more, accelerator, tmp_path):
     values = chats(tmp_path) | FP32 | {"training.global_batch_size": 12, "training.steps": 3, "model.n_layers": 2}
     packed = train(values | more | {"training.local_batch_size": 2}, ranks, accelerator(ranks))

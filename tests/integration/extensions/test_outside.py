@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +60,7 @@ FIRST_EIGHT = using("Freeze") | {"freeze.numbers": list(range(8))}
         pytest.param(1, using("RecomputeSome"), id="no parameter changed"),
     ],
 )
+@pytest.mark.exhaustive_cases("frozen blocks", "norms beside LoRA")
 def test_the_device_peak_is_predicted(tracer, ranks, values):
     plan = make_plan(tracer, workload(DEEP | values, ranks), machine(ranks))
     measured = max(measured_device_peaks(DEEP | values, ranks, "sim"))
@@ -79,7 +81,8 @@ def test_fit_counts_the_frozen_blocks_as_they_are(tracer):
     assert fit(tracer, workload(DEEP | SHORT), small).work.strategy.offloads
 
 
-def test_the_check_before_a_run_counts_them_too(monkeypatch):
+def test_the_check_before_a_run_counts_them_too(monkeypatch, tracer):
+    monkeypatch.setattr(preflight, "Tracer", lambda: nullcontext(tracer))
     monkeypatch.setattr(preflight, "gpu_memory_bytes", lambda device: 64 * GIB)
 
     def check(frozen):
@@ -245,7 +248,7 @@ def _stop_and_resume(folder, values):
 
 @pytest.mark.parametrize("name", ["added", "added and frozen", "norms beside NF4"])
 def test_a_run_resumes_bit_for_bit(tmp_path, name):
-    on_ranks(2, _stop_and_resume, tmp_path, CASES[name] | OFFLOAD)
+    on_ranks(2, _stop_and_resume, tmp_path, CASES[name] | OFFLOAD | {"training.local_batch_size": 6})
     saved = final_state(tmp_path / "resumed")
     torch.testing.assert_close(saved, final_state(tmp_path / "unbroken"), rtol=0, atol=0)
     assert ("layers.1.feed_forward.mix" in saved) == name.startswith("added")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.adapters import LORA
+from tests.support.exhaustive import fewer_steps
 from tests.support.preferences import preference_data
 from tests.support.ranks import on_ranks
 from tests.support.settings import TIED, tensor
@@ -42,6 +43,7 @@ def test_a_row_is_cut_where_it_is_aligned():
     ids=["one rank", "FSDP", "TP"],
 )
 def test_training_is_that_of_one_plain_process(ranks, runs, accelerator):
+    runs = [values | fewer_steps(2) for values in runs]
     outcomes = train_each([ODD | FP32 | values for values in runs], ranks, accelerator(ranks))
     for values, outcome in zip(runs, outcomes, strict=True):
         assert_matches_in_fp32(outcome, reference(ODD | values))

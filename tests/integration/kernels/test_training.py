@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.support.adapters import LORA, QLORA, chats, plain_lora
 from tests.support.counting import kernels_of_a_step
+from tests.support.exhaustive import fewer_steps
 from tests.support.ranks import on_ranks
 from tests.support.settings import COMPACT, COMPILE, TIED, TILES, accumulating, pipeline, recompute, tensor
 from tests.support.training import (
@@ -40,10 +41,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive_cases("TP 2", "PP 2")
 def test_a_model_on_triton_is_exact_in_fp32_and_as_near_as_the_reference_in_bf16(name, accelerator, tmp_path):
     pytest.importorskip("triton")
     ranks, values = CASES[name]
     values = chats(tmp_path) | SMALL | {"training.seq_len": 96, "training.loss_chunk_tokens": 512} | values
+    values |= fewer_steps(3 if "lora.enable" in values else 2)  # an adapter's first matrix moves from the second on
     one_step = {"training.steps": 1}
     runs = [values | TRITON | FP32, values | TRITON | one_step, values | REFERENCE | one_step]
     in_fp32, on_twins, on_references = train_each(runs, ranks, accelerator(ranks))
@@ -57,9 +60,9 @@ def test_a_model_on_triton_is_exact_in_fp32_and_as_near_as_the_reference_in_bf16
 @pytest.mark.parametrize("more", [FLOAT8, COMPACT], ids=["float8", "compact"])
 def test_options_that_change_the_maths_do_so_alike_on_triton(more, accelerator):
     pytest.importorskip("triton")
-    values = SMALL | more | {"training.local_batch_size": 6}
+    values = SMALL | more | {"training.local_batch_size": 6} | fewer_steps(3)
     on_twins, on_references = train_each([values | TRITON, values | REFERENCE], 1, accelerator())
-    exact = reference(SMALL)
+    exact = reference(SMALL | fewer_steps(3))
     for part in ("gradients", "weights"):
         errors = [relative_error(getattr(run, part), getattr(exact, part)) for run in (on_twins, on_references)]
         assert errors[0] <= 1.1 * errors[1] and errors[0] != errors[1], part

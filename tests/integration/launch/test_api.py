@@ -21,7 +21,7 @@ from tests.support.training import FP32, OFFLOAD, TINY, reference, relative_erro
 from torchtitan_ext import Callback, UserError
 from torchtitan_ext.cli import main
 
-JOB = TINY | FP32 | OFFLOAD | {"checkpoint.enable": True, "metrics.log_freq": 1, "training.local_batch_size": 4}
+JOB = TINY | FP32 | OFFLOAD | {"checkpoint.enable": True, "metrics.log_freq": 1, "training.local_batch_size": 12}
 TOKENS = torch.arange(10).view(2, 5)
 
 
@@ -159,7 +159,8 @@ def test_the_callers_process_is_as_it_was(tmp_path, accelerator):
     on_ranks(1, _settings_around_a_run, tmp_path, device=accelerator())
 
 
-def test_plan_gives_what_the_command_prints(capsys):
+def test_plan_gives_what_the_command_prints(capsys, monkeypatch, tracer):
+    monkeypatch.setattr("torchtitan_ext.cli.plan.Tracer", lambda: nullcontext(tracer))
     plan = torchtitan_ext.plan("debug_model", OFFLOAD, gpus=2, gpu="RTX 4090", host_memory="64GiB")
     flags = ["--gpus", "2", "--gpu", "RTX 4090", "--host-memory", "64GiB", "--training.enable_cpu_offload", "--json"]
     assert main(["plan", "debug_model", *flags]) == 0

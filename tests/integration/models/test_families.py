@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.adapters import LORA, QLORA, SIZES, chats
+from tests.support.exhaustive import fewer_steps, is_exhaustive
 from tests.support.families import PARTICULARS, WINDOW, save_model, trained_by_transformers
 from tests.support.hf_models import load_adapter, load_llama
 from tests.support.planning import machine, measured_device_peaks, workload
@@ -72,7 +73,13 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_matches_transformers(job, layout):
     ranks, families, *settings = LAYOUTS[layout]
-    cases = [(job(family, is_packed), settings[is_packed]) for family in families for is_packed in (False, True)]
+    # By default a family meets each layout once, on text and on packed examples in turn.
+    cases = [
+        (job(family, is_packed) | fewer_steps(2), settings[is_packed])
+        for number, family in enumerate(families, list(LAYOUTS).index(layout))
+        for is_packed in (False, True)
+        if is_exhaustive() or is_packed == number % 2
+    ]
     outcomes = train_each([values | more | FP32 for values, more in cases], ranks)
     for (values, _), outcome in zip(cases, outcomes, strict=True):
         assert_matches_in_fp32(outcome, oracle(values))
@@ -82,6 +89,7 @@ def test_training_matches_transformers(job, layout):
     ("family", "is_packed", "ranks"),
     [("qwen2", False, 2), ("qwen3", False, 2), ("mistral", False, 1), ("smollm3", True, 1), ("gemma3_text", True, 2)],
 )
+@pytest.mark.exhaustive_cases("qwen3-False-2", "mistral-False-1")
 def test_triton_is_exact_in_fp32_and_as_near_as_the_reference_in_bf16(job, accelerator, family, is_packed, ranks):
     pytest.importorskip("triton")
     values = job(family, is_packed) | {"training.steps": 1, "training.global_batch_size": 2}
@@ -102,7 +110,7 @@ def test_the_other_options_leave_a_family_as_near_to_transformers_as_bf16_does(j
 
 
 def test_float8_trains_each_familys_random_model(accelerator):
-    small = {"model.n_layers": 2, "training.global_batch_size": 4, "training.local_batch_size": 4}
+    small = {"model.n_layers": 2, "training.global_batch_size": 4, "training.local_batch_size": 4} | fewer_steps(2)
     names = [small | {"model.name": name} for name in ("qwen2", "qwen3", "mistral", "smollm3", "gemma3")]
     outcomes = train_each([values | more for values in names for more in (FLOAT8, {})], 1, accelerator())
     for in_float8, in_bf16 in zip(outcomes[::2], outcomes[1::2], strict=True):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.support.exhaustive import fewer_steps, if_exhaustive, is_exhaustive
 from tests.support.settings import COMPILE, TIED, TILES, pipeline, recompute, replicate, tensor
 from tests.support.training import (
     FP32,
@@ -92,11 +93,27 @@ def fast_values(case, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive_cases(
+    "one rank",
+    "one rank, per-op recompute",
+    "FSDP 2",
+    "FSDP 3, tied",
+    "HSDP 2 x 2",
+    "TP 2",
+    "FSDP 3 x TP 2",
+    "PP 2, 1F1B",
+    "one rank, resident blocks",
+    "one rank, weights stay",
+    "one rank, activations",
+    "one rank, disk",
+    "FSDP 3, one by one",
+)
 def test_matches(name, accelerator, tmp_path):
     check(CASES[name], accelerator(CASES[name].ranks), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["one rank, tied", "FSDP 2", "FSDP 3", "TP 2", "PP 2, 1F1B"])
+@pytest.mark.exhaustive_cases("one rank, tied", "FSDP 3", "TP 2")
 def test_matches_on_the_cpu(name, tmp_path):
     check(CASES[name], "cpu", tmp_path)
 
@@ -111,9 +128,13 @@ def check(case, device, tmp_path):
     elif case.layout.keys() & (tensor(2) | COMPILE).keys():  # each new shape is slow to trace
         in_fp32 = [case.values(2) | fast, case.values(2)]
     else:
-        in_fp32 = [case.values(1) | fast, case.values(2) | fast, case.values(2)]
+        in_fp32 = [*if_exhaustive(case.values(1) | fast), case.values(2) | fast, case.values(2)]
     # With a second step, a wrong update shows too.
-    in_bf16 = [case.values(1) | {"training.steps": 2}, case.values(8) | {"training.steps": 1}]
+    in_bf16 = [case.values(1) | {"training.steps": 2}, case.values(8 if is_exhaustive() else 4) | {"training.steps": 1}]
+    is_slow = case.ranks > 3 or case.layout.keys() & {"parallelism.tensor_parallel_degree", *COMPILE, *TILES}
+    in_fp32 = [values | fewer_steps(2 if is_slow else 3) for values in in_fp32]
+    if is_slow and not is_exhaustive():
+        in_bf16 = [case.values(1 if case.ranks > 4 else 2) | {"training.steps": 2}]
     runs = [values | FP32 for values in in_fp32] + [values | engine for values in in_bf16 for engine in (fast, STOCK)]
     outcomes = iter(train_each(runs, case.ranks, device))
     for values in in_fp32:
@@ -139,7 +160,7 @@ def test_validation_changes_nothing_and_agrees_across_layouts(name, accelerator,
     held_out = tmp_path / "held_out.txt"
     held_out.write_text("The quick brown fox jumps over the lazy dog. " * 9)
     validation = {"validation.enable": True, "validation.dataset_path": str(held_out), "validation.seq_len": 48}
-    values = case.values(2) | FP32 | validation | {"validation.local_batch_size": 2}
+    values = case.values(2) | FP32 | validation | {"validation.local_batch_size": 2} | fewer_steps(2)
     ours = train(values | fast_values(case, tmp_path), case.ranks, accelerator(case.ranks))
     assert_matches_in_fp32(ours, reference(values))
     alone = train({key: value for key, value in values.items() if not key.startswith("parallelism.")})

@@ -118,6 +118,19 @@ def assert_close(predicted, measured, device, name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive_cases(
+    "every third block",
+    "fast offload",
+    "all resident",
+    "weights stay",
+    "parked",
+    "seven together, every other block",
+    "graded",
+    "QLoRA",
+    "float8",
+    "TP",
+    *(f"drawn {seed}" for seed in range(1, 10)),
+)
 def test_the_device_peak_is_predicted(name, tracer, accelerator, files):
     ranks, values = CASES[name]
     values = BASE | {key: files.get(value, value) if isinstance(value, str) else value for key, value in values.items()}

@@ -59,6 +59,7 @@ def _train_within(values, capacity_bytes):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.exhaustive_cases(*map(str, range(2, 10)))
 def test_what_fits_a_capacity_trains_within_it(seed, tracer):
     draw = random.Random(seed)
     ranks, values = draw.choice([1, 1, 2]), random_job(100 + seed) | {"model.n_layers": draw.randint(3, 6)}

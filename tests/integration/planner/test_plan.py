@@ -58,6 +58,14 @@ def plan(tracer, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.exhaustive_cases(
+    "llama2_7b_alpaca_1x80gb",
+    "llama3_70b_qlora_2x40gb",
+    "llama2_70b_lora_8x80gb",
+    "codellama_34b_lora_8x24gb",
+    "qwen3_8b_1x24gb",
+    "qwen2_5_72b_lora_2x24gb",
+)
 def test_each_scenario_fits_its_machine_as_the_page_says(name, plan):
     gpus, gpu_gib, host_gib = SCENARIOS[name]
     status, out, err = plan(

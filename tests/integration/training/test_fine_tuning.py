@@ -54,7 +54,7 @@ def _run_whole_and_begin(folder, values):
     [(mix, ["val_loss/sums", "val_loss/digits"]), (preferences, ["margin", "val_margin", "val_accuracy"])],
 )
 def test_it_resumes_exactly_and_on_other_ranks(tmp_path, data, figures):
-    values = FP32 | OFFLOAD | HELD_OUT | data(tmp_path) | {"training.local_batch_size": 1}
+    values = FP32 | OFFLOAD | HELD_OUT | data(tmp_path) | {"training.global_batch_size": 6, "model.n_layers": 1}
     on_ranks(1, _run_whole_and_begin, tmp_path, values)
     on_ranks(3, _run_without_a_reference_pass, tmp_path / "other", values)
     unbroken, same, other = (tmp_path / name for name in ("unbroken", "same", "other"))

@@ -117,6 +117,7 @@ def _end_in_each_way(folder, ways):
     values = OFFLOAD | {"training.dataset": "text", "training.dataset_path": str(data), "model.n_layers": 1}
     values |= {"job.extensions": [f"{__name__}:Planted"], "validation.enable": True, "validation.freq": 2}
     values |= {"validation.dataset": "builtin", "validation.steps": 1, "checkpoint.interval": 4}
+    values |= {"training.local_batch_size": 6}
 
     def restore_data():
         stream_faults.clear()

@@ -39,7 +39,7 @@ def run_ours(format, options, steps, gradient_dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
-@pytest.mark.parametrize("lr", [1e-3, 1e-5])
+@pytest.mark.parametrize("lr", [pytest.param(1e-3, marks=pytest.mark.exhaustive), 1e-5])
 @pytest.mark.parametrize(
     "format, gradient_dtype", [(Split(), torch.bfloat16), (Split(), torch.float32), (Float32(), torch.float32)]
 )
