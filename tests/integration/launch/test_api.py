@@ -17,11 +17,13 @@ import torchtitan_ext
 from tests.support.hf_models import load_llama
 from tests.support.ranks import on_ranks
 from tests.support.runs import logged
+from tests.support.settings import recompute
 from tests.support.training import FP32, OFFLOAD, TINY, reference, relative_error
 from torchtitan_ext import Callback, UserError
 from torchtitan_ext.cli import main
 
 JOB = TINY | FP32 | OFFLOAD | {"checkpoint.enable": True, "metrics.log_freq": 1, "training.local_batch_size": 12}
+JOB |= recompute("full")  # or each call would start a tracing process, to see whether the activations have room
 TOKENS = torch.arange(10).view(2, 5)
 
 
@@ -72,6 +74,7 @@ def _stop_when_validated(folder):
                 trainer.request_stop()
 
     words = ["--job.dump_folder", str(folder), "--validation.enable", "--validation.freq=3", "--validation.steps=1"]
+    words.append("--activation_checkpoint.mode=none")  # this one call traces
     return torchtitan_ext.train(JOB, words, [StopAtTheSecond()]).metrics
 
 
