@@ -17,11 +17,13 @@ import torchtitan_ext
 from tests.support.hf_models import load_llama
 from tests.support.ranks import on_ranks
 from tests.support.runs import logged
+from tests.support.settings import recompute
 from tests.support.training import FP32, OFFLOAD, TINY, reference, relative_error
 from torchtitan_ext import Callback, UserError
 from torchtitan_ext.cli import main
 
-JOB = TINY | FP32 | OFFLOAD | {"checkpoint.enable": True, "metrics.log_freq": 1, "training.local_batch_size": 4}
+JOB = TINY | FP32 | OFFLOAD | {"checkpoint.enable": True, "metrics.log_freq": 1, "training.local_batch_size": 12}
+JOB |= recompute("full")  # or each call would start a tracing process, to see whether the activations have room
 TOKENS = torch.arange(10).view(2, 5)
 
 
@@ -72,6 +74,7 @@ def _stop_when_validated(folder):
                 trainer.request_stop()
 
     words = ["--job.dump_folder", str(folder), "--validation.enable", "--validation.freq=3", "--validation.steps=1"]
+    words.append("--activation_checkpoint.mode=none")  # this one call traces
     return torchtitan_ext.train(JOB, words, [StopAtTheSecond()]).metrics
 
 
@@ -159,7 +162,8 @@ def test_the_callers_process_is_as_it_was(tmp_path, accelerator):
     on_ranks(1, _settings_around_a_run, tmp_path, device=accelerator())
 
 
-def test_plan_gives_what_the_command_prints(capsys):
+def test_plan_gives_what_the_command_prints(capsys, monkeypatch, tracer):
+    monkeypatch.setattr("torchtitan_ext.cli.plan.Tracer", lambda: nullcontext(tracer))
     plan = torchtitan_ext.plan("debug_model", OFFLOAD, gpus=2, gpu="RTX 4090", host_memory="64GiB")
     flags = ["--gpus", "2", "--gpu", "RTX 4090", "--host-memory", "64GiB", "--training.enable_cpu_offload", "--json"]
     assert main(["plan", "debug_model", *flags]) == 0
