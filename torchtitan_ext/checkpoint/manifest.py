@@ -20,7 +20,7 @@ from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 # 2 adds the spec, `decisions`, `best`, a full run's base, `data_source`, the text's checksum, the tokenizer's
 # side files and the objective's state. 3 adds `held_out`, `earlier_bests`, `Best.was_kept`, `objective_saw_checkpoint`
-# and the third reader. `migrations.py` says what stands in for those.
+# and the third reader. `migrations.py` says what stands in for those. It also adds a base's `quantization`, if any.
 FORMAT_VERSION = 3
 
 Segment = tuple[int, int]  # length in bytes, CRC-32
@@ -103,7 +103,7 @@ class Manifest:
             format_version=FORMAT_VERSION,
             step=progress.step,
             weights_only=weights_only,
-            architecture=asdict(run.architecture),
+            architecture={k: v for k, v in asdict(run.architecture).items() if (k, v) != ("quantization", None)},
             base_weights=run.base_weights,
             data_identity=run.data_identity,
             data_state=progress.data_state,

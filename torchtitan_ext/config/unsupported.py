@@ -86,7 +86,7 @@ UNSUPPORTED: dict[str, Unsupported] = {
         ["moe.router.gate"], "the per-op policy is the same for every linear layer", synonyms=([],)
     ),
     "checkpoint.enable_ft_dataloader_checkpoints": Moot(True, _NO_FAULT_TOLERANCE),
-    "checkpoint.initial_load_in_hf_quantized": Refused(False, "the starting weights must be unquantized"),
+    "checkpoint.initial_load_in_hf_quantized": Moot(False, "the model's config.json says how it is quantised"),
     "comm.mode": Refused("default", "`torchtitan-ext plan` is the dry run here"),
     "comm.save_traces_file_prefix": Ignored("rank_", _NO_RECORDER),
     "comm.save_traces_folder": Ignored("comm_traces", _NO_RECORDER),

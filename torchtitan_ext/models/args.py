@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
+from torchtitan_ext.models.quantization import Quantization
+
 DEFAULT_FAMILY = "llama"
 
 
@@ -73,6 +75,7 @@ class ModelArgs:
     scales_embeddings: bool = False  # by the root of dim
     padding_id: int | None = None  # looking this token up gives its row no gradient
     hf_body: str = "model"  # the module of the pretrained model that holds the blocks
+    quantization: Quantization | None = None  # of the pretrained model's files
     new_token_ids: tuple[int, ...] = ()  # of the tokens that the run has added, and of any other rows that it has
     base_vocab_size: int | None = None  # before that
 

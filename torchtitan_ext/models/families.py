@@ -15,6 +15,7 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import DEFAULT_FAMILY, SCALINGS, ModelArgs
 from torchtitan_ext.models.chain import Chain
 from torchtitan_ext.models.family import ModelFamily
+from torchtitan_ext.models.quantization import Quantization
 from torchtitan_ext.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -59,6 +60,8 @@ def args_from_json(recorded: Mapping[str, Any]) -> ModelArgs:
     values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in recorded.items()}
     if scaling := recorded["rope_scaling"]:
         values["rope_scaling"] = SCALINGS[scaling.get("kind")](**scaling)
+    if quantization := recorded.get("quantization"):
+        values["quantization"] = Quantization.from_json(quantization)
     return family_named(recorded.get("family", DEFAULT_FAMILY)).args_type(**values)
 
 

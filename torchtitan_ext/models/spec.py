@@ -21,8 +21,8 @@ ADAPTER_LEAVES = ("lora_a", "lora_b")
 TOKEN_ROWS = "token_rows"  # the leaf of a frozen table's rows that are trained, and take the place of its own
 
 Role = Literal["embedding", "attention", "mlp", "norm", "head", "adapter", "other"]
-Storage = Literal["float32", "bfloat16", "float16", "nf4"]
-_BYTES: dict[Storage, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "nf4": 4.5 / 8}
+Storage = Literal["float32", "bfloat16", "float16", "nf4", "fp8"]
+_BYTES: dict[Storage, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "nf4": 4.5 / 8, "fp8": 8.25 / 8}
 
 
 def block_of(name: str) -> int | None:
@@ -79,6 +79,11 @@ class ParameterSpec:
     @property
     def stored_bytes(self) -> float:
         return self.numel * _BYTES[self.storage]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether its layer holds codes and scales in its place."""
+        return self.storage in ("nf4", "fp8")
 
     @property
     def is_block_matrix(self) -> bool:

@@ -11,9 +11,9 @@ from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import all_families, family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.quantised.settings import WHAT_LOADS, read_quantization, without_quantization
 
 _OTHER_SPELLINGS = ("dtype", "rope_parameters", "layer_types")  # of what an export writes, which they would overrule
-_UNQUANTISED = "Use the unquantised model, which QLoRA quantises as it loads"
 
 
 def read_architecture(files: ModelFiles, outside: Sequence[str] = ()) -> ModelArgs:
@@ -44,12 +44,11 @@ def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
             f"dense model whose model_type is one of {known}. To train any other, use torchtitan_ext.offload_model in "
             "a loop of your own"
         )
-    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
-        raise UserError(f"its weights are quantised. {_UNQUANTISED}")
+    quantization = read_quantization(config)
     args = families[name].from_hf_config(config)
     if args.n_layers > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is above {MAX_LAYERS:,}")
-    return replace(args, family=name)
+    return replace(args, family=name, quantization=quantization)
 
 
 def _advice_without_config(files: ModelFiles) -> str:
@@ -60,7 +59,7 @@ def _advice_without_config(files: ModelFiles) -> str:
             f"{shell_word(files.location)} --llama_version VERSION --model_size SIZE --output_dir FOLDER"
         )
     if files.folder and any(files.folder.glob("*.gguf")):
-        return f"It is in GGUF. {_UNQUANTISED}."
+        return f"It is in GGUF. {WHAT_LOADS}."
     if files.find("adapter_config.json"):
         return "It is a PEFT adapter. Give its base model instead, and start LoRA from the adapter or merge it first."
     return "Check the spelling, and give a Hugging Face model; `torchtitan-ext export` makes one from a run."
@@ -75,4 +74,4 @@ def hf_config(args: ModelArgs, dtype: str, source: Mapping[str, Any] | None = No
     """`source` is the pretrained model's config.json, whose other settings are kept."""
     family = family_named(args.family)
     kept = {key: value for key, value in family.text_config(source or {}).items() if key not in _OTHER_SPELLINGS}
-    return kept | family.hf_config(args) | {"torch_dtype": dtype}
+    return without_quantization(kept) | family.hf_config(args) | {"torch_dtype": dtype}

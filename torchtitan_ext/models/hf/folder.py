@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.quantised.view import plain_view
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
 
 
@@ -15,10 +16,11 @@ class StoredWeights:
 
 
 def open_weights(files: ModelFiles) -> StoredWeights:
-    """No tensor is loaded."""
+    """No weight is loaded. One that is quantised appears as a plain one, and is dequantised as it is read."""
     paths = _weight_files(files)
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return StoredWeights({name: tensor for path in paths for name, tensor in open_tensors(path).items()}, stamps)
+    stored = {name: tensor for path in paths for name, tensor in open_tensors(path).items()}
+    return StoredWeights(plain_view(stored, files), stamps)
 
 
 def _weight_files(files: ModelFiles) -> list[Path]:
