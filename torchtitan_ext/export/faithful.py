@@ -30,6 +30,7 @@ def check_parameters(spec: ModelSpec) -> None:
     faults = {"adds or reshapes": added, "removes": [name for name in plain if name not in spec.parameters]}
     if spec.saves_base:  # and so its codes, which are no weights
         faults["stores in NF4"] = [name for name, each in spec.parameters.items() if each.storage == "nf4"]
+        faults["stores in FP8"] = [name for name, each in spec.parameters.items() if each.storage == "fp8"]
     for verb, names in faults.items():
         if names:
             raise UserError(

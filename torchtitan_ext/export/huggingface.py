@@ -21,13 +21,13 @@ from torchtitan_ext.export.safetensors_writer import size_bytes, split_into_file
 from torchtitan_ext.inference.trained import (
     Base,
     TrainedModel,
-    is_qlora,
     saved_spec,
     saved_tokenizer,
     trained_model,
     was_tuned_on_chats,
 )
 from torchtitan_ext.machine.progress import track
+from torchtitan_ext.models.as_stored import is_kept
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.config import hf_config
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, stored_rows
@@ -129,7 +129,7 @@ def _export_adapter(checkpoint: SavedCheckpoint, spec: ModelSpec, output: Path, 
         logger.warning(
             "The base of this adapter is not a Hugging Face model. For one that loads by itself, add --merge."
         )
-    elif is_qlora(checkpoint):
+    elif any(each.is_quantized and not is_kept(spec, name) for name, each in spec.parameters.items()):
         logger.info("This adapter was trained on its base in NF4. For exactly the model that was trained, add --merge.")
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import EarlierStage, Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.models.as_stored import keep_as_stored, kept_names
 from torchtitan_ext.models.families import all_families, outside_families, plain_spec
 from torchtitan_ext.models.hf.names import HF_HEAD, hf_layer
 from torchtitan_ext.models.spec import (
@@ -102,6 +103,7 @@ class LoRA(Extension):
             settings |= dict.fromkeys(["lora.rank", "lora.targets"], "that of lora.init_adapter")
         else:
             spec = self._with_new_adapters(spec)
+        spec = keep_as_stored(spec)
         if self.quantize_base == "nf4":
             frozen = [each.name for each in spec.parameters.values() if each.is_block_matrix and not each.is_trained]
             spec = spec.frozen(frozen, "nf4")
@@ -166,16 +168,17 @@ class LoRA(Extension):
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
-        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
+        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_fp8, store_in_nf4, train_token_rows
         from torchtitan_ext.models.weights.adapters import AdaptedWeights
 
         spec = LoRA.describe(self, plain_spec(job.model), job.config)  # not what a subclass adds to it
         self._review_other_weights(spec, job)
         policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
+        policies.transforms["quantize"].append(partial(store_in_fp8, spec=spec))
         policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
         policies.transforms["adapt"].append(partial(train_token_rows, spec=spec, device=job.device))
-        seed, rows = job.config.job.seed, spec.trained_rows
-        policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=seed, trained_rows=rows))
+        seed, rows, kept = job.config.job.seed, spec.trained_rows, kept_names(spec)
+        policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=seed, trained_rows=rows, kept=kept))
         if self.init_adapter:
             adapter = self._first_adapter()
             adapter.describe(plain_spec(job.model))

@@ -73,7 +73,7 @@ def place(
     model: TrainedModel, device: torch.device, dtype: torch.dtype, device_bytes: float = 0, host_bytes: float = 0
 ) -> tuple[Decoder, Counter[str]]:
     """The module, and how many of its weights are held on the "device", on the "host" and "nowhere"."""
-    keeps_nf4 = dtype.itemsize * plain_spec(model.args).numel > device_bytes
+    keeps_codes = dtype.itemsize * plain_spec(model.args).numel > device_bytes
     module, model = rebuild(model, device, dtype) if model.spec.rewrites else (meta_module(model.args), model)
     names = defaultdict(list)  # a tied weight has two
     for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -83,7 +83,7 @@ def place(
     for name, *other_names in track(names.values(), "Loading weights"):
         weight = model.spec.parameters[name]
         own_dtype = torch.float32 if name.endswith(NF4Linear.STORED_LEAVES) else dtype
-        is_compact = keeps_nf4 and weight.storage == "nf4"
+        is_compact = keeps_codes and weight.is_quantized
         size_bytes = weight.stored_bytes if is_compact else weight.numel * own_dtype.itemsize
         where = next((where for where, free in free_bytes.items() if size_bytes <= free), "nowhere")
         where = "device" if len(weight.shape) < 2 else where  # small, and perhaps read from outside its own module

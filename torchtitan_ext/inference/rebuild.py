@@ -17,7 +17,8 @@ from torchtitan_ext.engine.fast.engine import EngineSettings
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
 from torchtitan_ext.inference.trained import TrainedModel
-from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
+from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_fp8, store_in_nf4, train_token_rows
+from torchtitan_ext.models.as_stored import kept_names
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.models.read_back import read_spec
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
@@ -31,6 +32,7 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
     assert model.config is not None and given is not None
     policies, module = Policies(), meta_module(model.args)
     policies.transforms["quantize"].append(partial(store_in_nf4, spec=given, device=device))
+    policies.transforms["quantize"].append(partial(store_in_fp8, spec=given))
     policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=given))
     policies.transforms["adapt"].append(partial(train_token_rows, spec=given, device=device))
     with ExitStack() as stack:
@@ -54,7 +56,7 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
             f"{extension_names(spec)} no longer makes the model that was trained: it differs in {first_few(changed)}. "
             "Use the extension as it was in that run."
         )
-    base: WeightSource = AdaptedWeights(model.weights, model.args, seed=0)
+    base: WeightSource = AdaptedWeights(model.weights, model.args, seed=0, kept=kept_names(given))
     base = reduce(lambda inner, wrap: wrap(inner), policies.weight_sources, base)
     held = {
         name: spec.parameters.get(name) or ParameterSpec(name, tuple(parameter.shape))

@@ -22,6 +22,7 @@ from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.outside import import_run
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.as_stored import is_kept
 from torchtitan_ext.models.families import FAMILIES
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, TOKEN_ROWS, ModelSpec
@@ -30,7 +31,8 @@ from torchtitan_ext.models.weights import Overlay, WeightSource
 from torchtitan_ext.models.weights.new_rows import with_new_rows
 from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
 from torchtitan_ext.models.weights.random import RandomWeights
-from torchtitan_ext.nn import nf4
+from torchtitan_ext.models.weights.stored_codes import codes_of
+from torchtitan_ext.nn import fp8, nf4
 
 Base = Literal["nf4", "original"]
 
@@ -40,20 +42,22 @@ class Rows:
     """Some rows of a weight, as compact as training held them."""
 
     columns: int
-    base: Tensor  # NF4 codes, if there are scales
+    base: Tensor  # codes, if there are scales
     nf4_scales: Tensor | None = None
     lora_a: Tensor | None = None
     scaled_lora_b: Tensor | None = None
+    fp8_scales: Tensor | None = None
 
     def to(self, device: torch.device) -> Rows:
-        extras = (
-            part if part is None else part.to(device) for part in (self.nf4_scales, self.lora_a, self.scaled_lora_b)
-        )
+        parts = self.nf4_scales, self.lora_a, self.scaled_lora_b, self.fp8_scales
+        extras = (part if part is None else part.to(device) for part in parts)
         return Rows(self.columns, self.base.to(device), *extras)
 
     def merged(self, dtype: torch.dtype) -> Tensor:
         """Summed in fp32, and rounded once."""
         weight = self.base if self.nf4_scales is None else nf4.dequantize(self.base, self.nf4_scales, self.columns)
+        if self.fp8_scales is not None:
+            weight = fp8.dequantize(self.base, self.fp8_scales, self.columns)
         if self.lora_a is not None and self.scaled_lora_b is not None:
             weight = torch.addmm(weight.float(), self.scaled_lora_b, self.lora_a)
         return weight.to(dtype)
@@ -71,15 +75,22 @@ class TrainedModel:
         return self.spec.args
 
     def is_quantized(self, name: str) -> bool:
-        return self.spec.parameters[name].storage == "nf4"
+        return self.spec.parameters[name].is_quantized
 
     def rows(self, name: str, chunk: Box) -> Rows:
         """`chunk` holds whole rows."""
-        parameter, stored = self.spec.parameters[name], self.weights.read(name, chunk)
+        parameter = self.spec.parameters[name]
         columns, layer = math.prod(chunk.sizes[1:]), parameter.module
-        if parameter.storage == "nf4":
-            rows = Rows(columns, *nf4.quantize(stored))
+        if is_kept(self.spec, name):
+            kept = codes_of(self.weights, name)
+            codes, scales = kept.codes(chunk), kept.scales(chunk)
+            rows = (
+                Rows(columns, codes, scales) if parameter.storage == "nf4" else Rows(columns, codes, fp8_scales=scales)
+            )
+        elif parameter.storage == "nf4":
+            rows = Rows(columns, *nf4.quantize(self.weights.read(name, chunk)))
         else:
+            stored = self.weights.read(name, chunk)
             held = stored if parameter.storage == "float32" else stored.to(getattr(torch, parameter.storage))
             rows = Rows(columns, self._with_trained_rows(held, layer, chunk) if name.endswith(".weight") else held)
         if layer not in self.spec.adapters or name != f"{layer}.weight":
@@ -151,7 +162,7 @@ def trained_model(checkpoint: SavedCheckpoint, base: Base | None = None, base_pa
     if spec.saves_base:
         if base or base_path:
             raise UserError(f"{checkpoint.path} is a whole model, with no base. Leave out --base and --base-path.")
-        if not is_qlora(checkpoint):  # whose codes go by other names
+        if not any(each.is_quantized for each in spec.parameters.values()):  # whose codes go by other names
             checkpoint.check_weights(spec.shapes)
         return TrainedModel(spec, checkpoint, saved_adapters(checkpoint), config)
     frozen = reopen(checkpoint.manifest.base_weights or {}, spec.args, base_path)

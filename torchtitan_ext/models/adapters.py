@@ -6,6 +6,7 @@ from torch import nn
 from torchtitan_ext.models.chain import EMBEDDING, HEAD
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec
+from torchtitan_ext.nn.fp8 import FP8Linear
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.nf4 import level_pairs
@@ -18,6 +19,12 @@ def store_in_nf4(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
         for weight in weights:
             bias = getattr(model.get_submodule(weight.module), "bias", None)
             model.set_submodule(weight.module, NF4Linear(weight.shape[1], weight.shape[0], pairs, bias))
+
+
+def store_in_fp8(model: Decoder, spec: ModelSpec) -> None:
+    for weight in (each for each in spec.parameters.values() if each.storage == "fp8"):
+        bias = getattr(model.get_submodule(weight.module), "bias", None)
+        model.set_submodule(weight.module, FP8Linear(weight.shape[1], weight.shape[0], bias))
 
 
 def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:

@@ -9,7 +9,8 @@ from torch import nn
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, Adapter, ModelSpec, ParameterSpec, Storage
-from torchtitan_ext.nn.lora import LowRank, NF4Linear
+from torchtitan_ext.nn.lora import LowRank
+from torchtitan_ext.nn.quantized_linear import QuantizedLinear
 
 # What a module holds that does not bear on what it computes. Its children are compared on their own.
 _NOT_STRUCTURE = ("training", "_modules", "_parameters", "_compiled_call_impl")
@@ -34,14 +35,15 @@ def read_spec(model: Decoder, described: ModelSpec) -> ModelSpec:
 
 
 def _parameters(model: Decoder) -> Iterator[tuple[str, tuple[int, ...], bool, Storage]]:
-    """An NF4 layer's codes and scales count as the one weight that they stand for."""
+    """A quantised layer's codes and scales count as the one weight that they stand for."""
     for name, parameter in model.named_parameters():
         module, _, leaf = name.rpartition(".")
-        if leaf not in NF4Linear.STORED_LEAVES or not isinstance(layer := model.get_submodule(module), NF4Linear):
+        layer = model.get_submodule(module)
+        if leaf not in QuantizedLinear.STORED_LEAVES or not isinstance(layer, QuantizedLinear):
             storage = "float32" if parameter.requires_grad else str(parameter.dtype).removeprefix("torch.")
             yield name, tuple(parameter.shape), parameter.requires_grad, cast(Storage, storage)
-        elif leaf == NF4Linear.STORED_LEAVES[0]:
-            yield f"{module}.weight", (layer.out_features, layer.in_features), False, "nf4"
+        elif leaf == QuantizedLinear.STORED_LEAVES[0]:
+            yield f"{module}.weight", (layer.out_features, layer.in_features), False, cast(Storage, layer.storage)
 
 
 def _added(name: str, shape: tuple[int, ...], described: ModelSpec, adapters: dict[str, Adapter]) -> ParameterSpec:

@@ -1,7 +1,7 @@
-"""x W' + b + x A' B' for several layers with one input x, as one step of autograd. W may be trained, frozen or NF4.
+"""x W' + b + x A' B' for layers with one input x, as one step of autograd. W may be trained, frozen or quantised.
 
 - Each product is added by the matmul that makes it, in forward and in backward, so nothing is summed afterwards.
-- An NF4 weight is dequantised for each use, and only its codes are kept for backward.
+- A weight in NF4 or FP8 is dequantised for each use, and only its codes are kept for backward.
 - A weight that has a `GradientSum` gets its gradient there, and autograd never sees it.
 
 torch's checkpointing stops a recomputation once the last tensor that backward needs has been saved, but an autograd
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchtitan_ext.kernels.internals import saved_tensors_are_watched
 from torchtitan_ext.kernels.operators import operator
-from torchtitan_ext.nn import nf4
+from torchtitan_ext.nn import fp8, nf4
 
 
 class GradientSum(Protocol):
@@ -51,7 +51,7 @@ def gradient_sum_of(weight: Tensor) -> GradientSum | None:
 
 
 class Layer(NamedTuple):
-    weight: Tensor  # with `scales`, its NF4 codes
+    weight: Tensor  # with `scales`, its codes: NF4's if there are `level_pairs`, and else FP8's
     scales: Tensor | None = None
     level_pairs: Tensor | None = None
     bias: Tensor | None = None
@@ -103,7 +103,11 @@ def _split(matrix: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
 
 
 def _matrix(weight: Tensor, scales: Tensor | None, level_pairs: Tensor | None, like: Tensor, columns: int) -> Tensor:
-    return weight if scales is None else nf4.dequantize(weight, scales, columns, level_pairs, like.dtype)
+    if scales is None:
+        return weight
+    if level_pairs is None:
+        return fp8.dequantize(weight, scales, columns, like.dtype)
+    return nf4.dequantize(weight, scales, columns, level_pairs, like.dtype)
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.nn.fp8 import FP8Linear
 from torchtitan_ext.nn.fused_projection import GradientSum, Layer, StackedSum, fused_projection, gradient_sum_of
 from torchtitan_ext.nn.lora import LowRank, NF4Linear
 from torchtitan_ext.nn.mixin import is_unaltered, mixed
+from torchtitan_ext.nn.quantized_linear import QuantizedLinear
 
-_FUSED_TYPES = (nn.Linear, NF4Linear, mixed(LowRank, nn.Linear), mixed(LowRank, NF4Linear))
+_LINEARS = (nn.Linear, NF4Linear, FP8Linear)
+_FUSED_TYPES = (*_LINEARS, *(mixed(LowRank, linear) for linear in _LINEARS))
 
 
 def project(x: Tensor, *layers: nn.Module, is_read: bool = True) -> Sequence[Tensor]:
@@ -51,14 +54,15 @@ def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
 def _describe(layer: Any, dtype: torch.dtype, takes_sums: bool) -> Layer:
     parameters = layer._parameters
     scales = level_pairs = weight_sum = lora_b = lora_b_sum = None
-    if not isinstance(layer, NF4Linear):
+    if not isinstance(layer, QuantizedLinear):
         weight, weight_sum = _with_sum(parameters["weight"], takes_sums)
     elif layer.dequantized is not None:
         weight = layer.dequantized
     else:
         weight, scales = parameters["weight_codes"].view(torch.uint8), parameters["weight_scales"]
-        shared: Any = layer._buffers["level_pairs"]  # by all layers, and a compiled function cannot take it twice
-        level_pairs = shared.detach() if torch.compiler.is_compiling() else shared
+        if isinstance(layer, NF4Linear):
+            shared: Any = layer._buffers["level_pairs"]  # by all layers, and a compiled function cannot take it twice
+            level_pairs = shared.detach() if torch.compiler.is_compiling() else shared
     bias = None if parameters["bias"] is None else _cast(parameters["bias"], dtype)
     if isinstance(layer, LowRank):
         lora_b, lora_b_sum = _with_sum(parameters["lora_b"], takes_sums)

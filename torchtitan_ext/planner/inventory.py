@@ -63,6 +63,7 @@ class Inventory:
         self.trained_matrix_numel = sum(each.active_numel for each in matrices if each.is_trained)
         self.read_widths = [spec.chain.input_widths[unit.name] for unit in spec.chain.blocks]
         self.has_nf4 = any(each.storage == "nf4" for each in matrices)
+        self.has_fp8 = any(each.storage == "fp8" for each in matrices)
         self.trains_every_mlp = all(each.is_trained or each.module in spec.adapters for each in mlp)
 
         self.hidden_widths = [unit.writes.get(HIDDEN, 0) for unit in spec.chain.blocks]

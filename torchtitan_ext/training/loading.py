@@ -7,6 +7,7 @@ from torchtitan_ext.checkpoint.checkpointer import Checkpointer, Progress
 from torchtitan_ext.data.batch import Batch
 from torchtitan_ext.data.feed import Feed
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
+from torchtitan_ext.models.as_stored import quantization_summary
 from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.training.build import Built
 from torchtitan_ext.training.pitfalls import warn_of_untrained_tokens
@@ -36,6 +37,8 @@ def load_run(
 
     if weights and (is_on_a_base or not checkpointer.resumes):
         logger.info(f"Weights: {weights.description}")
+        if (summary := quantization_summary(built.spec)) and weights.origin["kind"] == "huggingface":
+            logger.info(summary)
         built.load(weights, frozen_only=checkpointer.resumes and built.policies.objective.value is None)
         warn_of_untrained_tokens(feed.marker_token_ids, tokenizer, weights, built)
     if asks_base:

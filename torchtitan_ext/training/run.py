@@ -88,6 +88,8 @@ def open_run(config: Config, check: Callable[[ModelSpec], None] | None = None) -
         )
         logger.info(f"Data: {feed.description}")
 
+        sources = sources.with_stored_formats()  # this may download the base, so the data has been checked first
+        args = sources.args
         stack.enter_context(using_twins(choose_twins(config, args, world), world.device))
         rewritten = stack.enter_context(rewrite(config, args, geometry, world, sources.earlier_decisions))
         if check is not None:

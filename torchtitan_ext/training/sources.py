@@ -20,6 +20,7 @@ from torchtitan_ext.models.source import architecture, model_files
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.weights import WeightSource
 from torchtitan_ext.models.weights.starting import starting_weights
+from torchtitan_ext.models.weights.stored_codes import as_the_files_have_it
 from torchtitan_ext.training.inheritance import open_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Sources:
     args: ModelArgs
     checkpoint_stands_in: bool  # for the base, if it has every weight
     earlier_decisions: dict[str, Any] | None  # of the run that is resumed
+    base: WeightSource | None = None  # if it has been opened already
 
     @classmethod
     def open(cls, config: Config) -> "Sources":
@@ -56,11 +58,19 @@ class Sources:
         decisions = earlier.decisions if earlier else None
         return cls(config, replace(tokenizer, model_vocab_size=args.vocab_size), args, stands_in, decisions)
 
+    def with_stored_formats(self) -> "Sources":
+        """Which layers of a quantised base can stay as they are stored shapes the model, and only its files tell."""
+        if self.args.quantization is None or not self.config.strategy.trains_adapters:
+            return self
+        base = starting_weights(self.config.model, self.config.checkpoint, self.args, self.config.job.seed)
+        return replace(self, args=as_the_files_have_it(self.args, base), base=base)
+
     def starting_weights(self, spec: ModelSpec) -> WeightSource | None:
         """None if the checkpoint that is resumed has every weight."""
         if self.checkpoint_stands_in and spec.saves_base:
             return None
-        return starting_weights(self.config.model, self.config.checkpoint, self.args, self.config.job.seed)
+        config = self.config
+        return self.base or starting_weights(config.model, config.checkpoint, self.args, config.job.seed)
 
     @property
     def data_source(self) -> dict[str, Any]:

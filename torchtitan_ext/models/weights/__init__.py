@@ -52,6 +52,9 @@ class Derived:
     def file_stamps(self) -> Any:
         return getattr(self._base, "file_stamps", None)
 
+    def stored_codes(self, name: str) -> Any:
+        return self._base.stored_codes(name) if hasattr(self._base, "stored_codes") else None
+
 
 class Overlay(Derived):
     """A `WeightSource` that is `base`, but for the `names` that `read` gives."""
@@ -62,3 +65,6 @@ class Overlay(Derived):
 
     def read(self, name: str, box: Box) -> Tensor:
         return self._read(name, box) if name in self._names else self._base.read(name, box)
+
+    def stored_codes(self, name: str) -> Any:
+        return None if name in self._names else super().stored_codes(name)

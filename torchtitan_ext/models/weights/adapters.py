@@ -1,6 +1,6 @@
 """Starting values for the parameters that LoRA and QLoRA add to a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +12,7 @@ from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.weights import Derived, WeightSource
 from torchtitan_ext.models.weights.random import random_stream
+from torchtitan_ext.models.weights.stored_codes import codes_of
 from torchtitan_ext.nn import nf4
 
 
@@ -19,9 +20,16 @@ class AdaptedWeights(Derived):
     """Like the model's own, these values do not depend on how it is split."""
 
     def __init__(
-        self, base: WeightSource, args: ModelArgs, seed: int, trained_rows: Mapping[str, Sequence[int]] | None = None
+        self,
+        base: WeightSource,
+        args: ModelArgs,
+        seed: int,
+        trained_rows: Mapping[str, Sequence[int]] | None = None,
+        kept: Container[str] = (),
     ) -> None:
+        """`kept` names the weights whose codes and scales are the base's own."""
         super().__init__(base)
+        self._kept = kept
         self._shapes, self._seed, self._trained_rows = plain_spec(args).shapes, seed, trained_rows or {}
         self._scales_of = ""  # the weight that was quantised last
         self._scales: dict[int, Tensor] = {}  # of its chunks, by their first rows
@@ -36,6 +44,10 @@ class AdaptedWeights(Derived):
             case "token_rows":
                 ids, row = self._trained_rows[layer][box.slices[0]], Box((0, box.offsets[1]), (1, box.sizes[1]))
                 return torch.cat([self._base.read(f"{layer}.weight", row.narrow(0, token, 1)) for token in ids])
+            case "weight_codes" if f"{layer}.weight" in self._kept:
+                return codes_of(self._base, f"{layer}.weight").codes(box).view(torch.float32)
+            case "weight_scales" if f"{layer}.weight" in self._kept:
+                return codes_of(self._base, f"{layer}.weight").scales(box)
             case "weight_codes" | "weight_scales":
                 return self._quantized(f"{layer}.weight", box, kind)
             case _:

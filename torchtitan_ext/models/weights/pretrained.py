@@ -16,8 +16,10 @@ from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.folder import open_weights
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.hf.names import HF_HEAD, stored_rows
+from torchtitan_ext.models.hf.quantised.settings import WHAT_LOADS
 from torchtitan_ext.models.hf.tensor_files import StoredTensor
 from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, ParameterSpec
+from torchtitan_ext.models.weights.stored_codes import StoredCodes
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,9 @@ class HuggingFaceWeights:
     def read(self, name: str, box: Box) -> Tensor:
         return read_box(self._tensors[name], self._parameters[name], box)
 
+    def stored_codes(self, name: str) -> StoredCodes | None:
+        return StoredCodes.of(self._tensors[name], self._parameters[name])
+
 
 def read_box(tensor: StoredTensor, parameter: ParameterSpec, box: Box) -> Tensor:
     """In our order of the rows."""
@@ -77,7 +82,7 @@ def _check(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> N
         )
     for name, shape in shapes.items():
         if stored[name].dtype is None:
-            raise UserError(f"{name} in {location} is quantised. Use the unquantised model.")
+            raise UserError(f"{name} in {location} is quantised, but not as its config.json says. {WHAT_LOADS}.")
         if stored[name].shape != shape:
             raise UserError(
                 f"{name} in {location} has shape {stored[name].shape}, where the architecture needs {shape}. "

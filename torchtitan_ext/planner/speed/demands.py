@@ -17,7 +17,7 @@ _COSTLY_WIDTHS = 4  # what "op" keeps of a block, in attention's outputs
 # Bytes of the device's memory, as the twins move them. The references move several times as many.
 _REFERENCE_TRAFFIC, _REFERENCE_NF4_TRAFFIC = 3, 5
 _SENT_GRADIENT_BYTES = 10  # to take one's norm and round it
-_NF4_BYTES = 2.6  # to dequantise one weight
+_NF4_BYTES, _FP8_BYTES = 2.6, 7  # to dequantise one weight. FP8 takes two passes: a cast, and the scales
 _EAGER_FLOAT8_BYTES = 20  # to find one value's scale and cast it, in each matmul
 
 # For one block and micro-batch, as counted on the stub driver. A launch that takes the host longer counts as several.
@@ -115,8 +115,9 @@ class _Step:
             forward += casts * inputs + of_weights
             backward += casts * (inputs + 2 * outputs) + of_weights
         backward += again * forward
-        if inventory.has_nf4:
-            once = weights * _NF4_BYTES * (1 if "nf4" in self.twins else _REFERENCE_NF4_TRAFFIC)
+        if inventory.has_nf4 or inventory.has_fp8:
+            nf4_bytes = _NF4_BYTES * (1 if "nf4" in self.twins else _REFERENCE_NF4_TRAFFIC)
+            once = weights * (nf4_bytes if inventory.has_nf4 else _FP8_BYTES)
             is_shared = work.per_gather > 1
             times = work.groups if is_shared else self.calls * self.tiles
             forward, backward = forward + once * times, backward + once * times * (1 if is_shared else 1 + again)
@@ -149,7 +150,7 @@ class _Step:
     def launches(self) -> tuple[float, float]:
         work = self.work
         block: float = _BLOCK_LAUNCHES + _ADAPTER_LAUNCHES * work.strategy.trains_adapters
-        block += _NF4_LAUNCHES * work.inventory.has_nf4
+        block += _NF4_LAUNCHES * (work.inventory.has_nf4 + 2 * work.inventory.has_fp8)
         keeps_some = self.keeping["attention"] + self.keeping["costly"]
         block *= self.keeping["input"] + _PER_OP_LAUNCHES * keeps_some + _KEPT_SHARE * (1 - self.recomputed)
         block *= 1 + _TILE_SHARE * self.tiles * (self.tiles > 1)

@@ -1,0 +1,39 @@
+"""A frozen base in block-scaled FP8, in plain tensors that shard by row.
+
+Files have one scale for a block of rows and columns. Here each row has its own copy, so that a shard may end anywhere.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_ext.kernels.operators import operator
+from torchtitan_ext.nn.quantized_linear import QuantizedLinear
+
+BLOCK_SIZE = 128  # weights of a row that share a scale
+
+
+def dequantize(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The weight, from the bytes of its E4M3 values. Rows are padded to whole blocks."""
+    return dequantize_fp8(codes, scales, dtype)[:, :columns]
+
+
+# An operator, so that torch.compile leaves the cast to torch's own kernel: Triton has no E4M3 before SM 8.9.
+@operator(fake=lambda codes, scales, dtype: codes.new_empty(codes.shape, dtype=dtype))
+def dequantize_fp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    values = codes.view(torch.float8_e4m3fn).to(dtype)  # exact
+    values.unflatten(1, (-1, BLOCK_SIZE)).mul_(scales.unsqueeze(-1))  # in fp32, and rounded once
+    return values
+
+
+class FP8Linear(QuantizedLinear):
+    """A frozen linear layer in 8 bits. Its matmul is in the compute dtype, so any device runs it."""
+
+    storage = "fp8"
+
+    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None = None) -> None:
+        super().__init__(in_features, out_features, math.ceil(in_features / BLOCK_SIZE), BLOCK_SIZE, bias)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return dequantize(self.weight_codes.view(torch.uint8), self.weight_scales, self.in_features, dtype)
