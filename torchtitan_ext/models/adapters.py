@@ -7,7 +7,7 @@ from torchtitan_ext.models.chain import EMBEDDING, HEAD
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec
 from torchtitan_ext.nn.fp8 import FP8Linear
-from torchtitan_ext.nn.lora import NF4Linear, add_adapter
+from torchtitan_ext.nn.lora import CastsWeight, NF4Linear, add_adapter
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.nf4 import level_pairs
 from torchtitan_ext.nn.token_rows import EmbeddingRows, OutputRows
@@ -36,6 +36,9 @@ def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
         elif not described.is_trained:
             parameter.requires_grad_(False)
             parameter.data = parameter.to(getattr(torch, described.storage))
+    for block in (block for block in spec.blocks if any(each.is_quantized for each in block)):
+        for weight in (each for each in block if each.is_block_matrix and each.is_trained):
+            mix_in(model.get_submodule(weight.module), CastsWeight)
     for layer, adapter in spec.adapters.items():
         add_adapter(model.get_submodule(layer), adapter.rank, adapter.alpha, adapter.dropout)  # type: ignore[arg-type]
 

@@ -42,6 +42,16 @@ def holding_dequantized(module: nn.Module, dtype: torch.dtype) -> Iterator[None]
             layer.dequantized = None
 
 
+class CastsWeight(nn.Module):
+    """Mixin for a trained linear layer beside quantised ones. FSDP casts nothing there, so it may get fp32."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
 class LowRank(nn.Module):
     """Mixin for a linear layer: adds `scale` x B A x to its output."""
 

@@ -15,9 +15,9 @@ from tests.support.hf_models import load_llama, save_llama
 from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.quantised import bitsandbytes_settings, fp8_settings, in_four_bits, in_fp8, quantised_copy
 from tests.support.ranks import on_ranks
-from tests.support.runs import final_state, run
+from tests.support.runs import final_state, logged, run
 from tests.support.settings import accumulating, recompute
-from tests.support.training import FP32, OFFLOAD, REFERENCE, train_each
+from tests.support.training import FP32, OFFLOAD, REFERENCE, STOCK, train_each
 from torchtitan_ext.cli import main
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.placement import place
@@ -49,12 +49,9 @@ def on(folder):
 def test_runs_match_those_on_the_dequantised_folder(bases, tmp_path, accelerator):
     on_disk = OFFLOAD | {"offload.frozen": "disk", "offload.disk_path": str(tmp_path)}
     cases = [
-        ("fp8", LORA | FP32 | REFERENCE),
         ("fp8", LORA | on_disk | accumulating(2) | recompute("full")),
-        ("fp8", LORA | recompute("op") | {"lora.modules_to_save": ["o_proj"]}),
-        ("fp8", QLORA | FP32),
+        ("fp8", LORA | STOCK | REFERENCE | {"lora.modules_to_save": ["o_proj"]}),
         ("nf4", LORA | FP32 | on_disk),
-        ("nf4", OFFLOAD),
     ]
     outcomes = train_each([on(folder) | values for name, values in cases for folder in bases[name]], 3, accelerator(3))
     for case, ours, plain in zip(cases, outcomes[::2], outcomes[1::2], strict=True):
@@ -87,7 +84,9 @@ def runs(bases, tmp_path_factory):
         ("resumed", fp8 | LORA, 3),
         ("resumed", fp8 | LORA, None),
         ("twice", fp8 | QLORA, 1),
+        ("once", on(bases["fp8"][1]) | common | QLORA, 1),
         ("full", nf4, 1),
+        ("full, dequantised", on(bases["nf4"][1]) | common, 1),
         ("on a checkpoint", nf4 | LORA | {"checkpoint.initial_load_path": str(root / "full")}, 1),
     ]
     said = on_ranks(1, _run_each, [(root / name, *rest) for name, *rest in plans])[0]
@@ -100,6 +99,13 @@ def test_the_log_says_what_became_of_the_base(runs):
     assert "14 linear layers are quantised a second time" in runs.said["twice"]
     assert runs.said["full"].endswith("it is dequantised while it is read")
     assert "export it, and give that folder as model.pretrained" in runs.said["on a checkpoint"]
+
+
+def test_a_base_that_is_not_kept_has_its_dequantised_values(runs):
+    for ours, plain in (("twice", "once"), ("full", "full, dequantised")):
+        assert logged(runs.root / ours, "grad_norm") == logged(runs.root / plain, "grad_norm") != []
+    manifest = json.loads((runs.root / "once/checkpoint/step-1/manifest.json").read_text())
+    assert "quantization" not in manifest["architecture"]
 
 
 def test_a_run_resumes(runs):
