@@ -77,5 +77,5 @@ def quantization_summary(spec: ModelSpec) -> str | None:
         return f"{start}: it is dequantised, and {again} linear layers are quantised a second time, to NF4"
     if not kept:
         return f"{start}: it is dequantised while it is read"
-    rest = "any other quantised weight is dequantised while it is read"
+    rest = "any other weight is dequantised"
     return f"{start}: {kept} of the blocks' {linears} linear layers are kept as they are stored; {rest}"

@@ -23,6 +23,7 @@ from torchtitan_ext.nn import nf4
 
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)  # by the three bits below the sign
 _LEVELS = {"nf4": nf4.LEVELS, "fp4": (*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES))}
+_BLOCK_SIZES = [2**power for power in range(5, 13)]
 _PART = re.compile(r"(.+)\.((?:nested_)?(?:absmax|quant_map)|quant_state\.bitsandbytes__[nf][fp]4)")
 
 
@@ -44,9 +45,9 @@ def _open(stored: Mapping[str, StoredTensor], name: str) -> "_FourBitTensor":
         nested_size, offset = (
             (_count(state["nested_blocksize"]), float(state["nested_offset"])) if is_nested else (1, 0)
         )
-        if state["quant_type"] != kind or block_size % 2 or not shape or not math.isfinite(offset):
+        if state["quant_type"] != kind or block_size not in _BLOCK_SIZES or not shape or not math.isfinite(offset):
             raise ValueError(state)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
         raise UserError(f"{prefix}{kind} does not describe a 4-bit weight") from None
 
     # So that FSDP can shard them, the bytes may be stored as any wider type.
@@ -64,7 +65,7 @@ def _open(stored: Mapping[str, StoredTensor], name: str) -> "_FourBitTensor":
 
 
 def _count(value: object) -> int:
-    if type(value) is not int or value <= 0:
+    if type(value) is not int or not 0 < value < 2**31:
         raise ValueError(value)
     return value
 

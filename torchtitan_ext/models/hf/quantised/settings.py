@@ -85,7 +85,8 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Quantization:
 
 
 def _block(key: str, value: Any) -> tuple[int, int]:
-    if not (isinstance(value, list | tuple) and len(value) == 2 and all(type(n) is int and n > 0 for n in value)):
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    if not (is_pair and all(type(size) is int and 0 < size < 2**31 for size in value)):
         raise _bad_value(key, value, "two positive integers")
     return value[0], value[1]
 
