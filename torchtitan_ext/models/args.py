@@ -75,9 +75,9 @@ class ModelArgs:
     scales_embeddings: bool = False  # by the root of dim
     padding_id: int | None = None  # looking this token up gives its row no gradient
     hf_body: str = "model"  # the module of the pretrained model that holds the blocks
-    quantization: Quantization | None = None  # of the pretrained model's files
     new_token_ids: tuple[int, ...] = ()  # of the tokens that the run has added, and of any other rows that it has
     base_vocab_size: int | None = None  # before that
+    quantization: Quantization | None = None  # of the pretrained model's files
 
     def with_new_tokens(self, ids: Sequence[int]) -> ModelArgs:
         """The tables grow unless they have spare rows. `ids` ascend."""

@@ -42,5 +42,5 @@ class Quantization:
 def _between_dots(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(rf"(?:^|\.)(?:{pattern.removesuffix('.')})(?:\.|$)")
-    except re.error:  # some folders have the shell's patterns, such as "*.gate"
+    except (re.error, OverflowError):  # some folders have the shell's patterns, such as "*.gate"
         return _between_dots(re.escape(pattern).replace(r"\*", ".*"))
