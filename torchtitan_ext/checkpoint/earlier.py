@@ -14,7 +14,7 @@ from torchtitan_ext.checkpoint.folder import MANIFEST_FILE, list_steps, newest_c
 from torchtitan_ext.checkpoint.manifest import FORMAT_VERSION, Manifest
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.args import TRANSFORMERS_FAMILY, ModelArgs
 
 _WEIGHTS_KEYS = ("model.pretrained", "model.revision", "model.hf_assets_path", "checkpoint.initial_load_in_hf")
 _NEW_TOKEN_KEYS = ("model.new_tokens", "model.new_special_tokens")
@@ -56,6 +56,8 @@ class EarlierCheckpoint:
         model, data, saved = self.config.model, self.config.data, self.manifest
         if self.has_same_base and (revision := (saved.base_weights or {}).get("revision")):
             model = model.model_copy(update={"revision": revision})
+        if self.is_resumed and model.implementation == "auto" and saved.family == TRANSFORMERS_FAMILY:
+            model = model.model_copy(update={"implementation": "transformers"})  # also once there is a native family
         restarts_data = "dataloader" in self.config.checkpoint.exclude_from_loading
         if not restarts_data or self._has_same(
             "checkpoint.exclude_from_loading", *_DATA_KEYS

@@ -13,7 +13,10 @@ def add_run_arguments(parser: argparse.ArgumentParser, folder_help: str) -> None
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--step", type=int, metavar="N", help="the checkpoint to use (default: the newest)")
     which.add_argument("--best", action="store_true", help="use the one with the lowest held-out loss")
-    parser.add_argument("--base-path", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
+    parser.add_argument("--base-path", metavar="PATH", help="where the run's base model is, if it has moved")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code in the model's folder, if it has its own"
+    )
 
 
 def chosen_step(args: argparse.Namespace) -> int | None:
@@ -42,4 +45,5 @@ def run(args: argparse.Namespace) -> None:
     from torchtitan_ext.export import export_run
 
     options = {name: getattr(args, name) for name in ("merge", "dtype", "base", "base_path", "overwrite")}
+    options["trust_remote_code"] = getattr(args, "trust_remote_code", False)
     export_run(args.dump_folder, args.output, step=step, **options)

@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--temperature must be 0, or a number above it.")
 
     from torchtitan_ext.inference.prompting import Prompt, complete_each, read_prompts, saved_column_map
+    from torchtitan_ext.models.transformers.family import trust_remote_code
 
+    trust_remote_code(getattr(args, "trust_remote_code", False))
     file, system = getattr(args, "prompts_file", None), getattr(args, "system", None)
     step = chosen_step(args)
     if file:

@@ -10,6 +10,7 @@ from typing import Literal
 from torchtitan_ext.checkpoint.best import best_step
 from torchtitan_ext.checkpoint.folder import read_newest
 from torchtitan_ext.export.huggingface import export_checkpoint
+from torchtitan_ext.models.transformers import family
 
 __all__ = ["export_checkpoint", "export_run"]
 
@@ -24,8 +25,10 @@ def export_run(
     base: Literal["nf4", "original"] | None = None,
     base_path: str | None = None,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write a dump folder's newest step, or one step's folder, as a Hugging Face model or a PEFT adapter."""
+    family.trust_remote_code(trust_remote_code)
     folder, destination = Path(run).expanduser(), Path(output).expanduser()
     write = partial(export_checkpoint, merge=merge, dtype=dtype, base=base, base_path=base_path, overwrite=overwrite)
     read_newest(folder, best_step(folder) if step == "best" else step, partial(write, output=destination))

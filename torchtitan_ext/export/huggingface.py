@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,18 +18,19 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import peft
 from torchtitan_ext.export.destination import check_destination, drafting
 from torchtitan_ext.export.faithful import check_logits, check_parameters
+from torchtitan_ext.export.original_folder import OriginalFolder
 from torchtitan_ext.export.safetensors_writer import size_bytes, split_into_files, write_safetensors
 from torchtitan_ext.inference.trained import (
     Base,
     TrainedModel,
-    is_qlora,
     saved_spec,
     saved_tokenizer,
     trained_model,
     was_tuned_on_chats,
 )
 from torchtitan_ext.machine.progress import track
-from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.as_stored import is_kept
+from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.config import hf_config
 from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, stored_rows
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
@@ -81,29 +83,36 @@ def _export_model(
     model: TrainedModel, checkpoint: SavedCheckpoint, output: Path, dtype_name: str, max_file_bytes: int
 ) -> None:
     args, dtype = model.args, getattr(torch, dtype_name)
+
+    def rows_of(weight: ParameterSpec, box: Box | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        for chunk in _row_chunks(weight) if box is None else [box]:
+            yield _as_exported(weight, model.rows(weight.name, chunk).merged(dtype))
+
+    original = OriginalFolder(model, dtype, rows_of) if family_named(args.family).keeps_folder_layout else None
     weights = {each.hf_name or name: each for name, each in plain_spec(args).parameters.items()}
-    shapes = {hf_name: each.shape for hf_name, each in weights.items()}
-    progress = track(weights, "Exporting")
+    shapes = original.shapes if original else {hf_name: each.shape for hf_name, each in weights.items()}
+    dtypes, progress = original.dtypes if original else dtype, track(shapes, "Exporting")
 
     def chunks_of(hf_name: str) -> Iterator[Tensor]:
         next(progress)
-        weight = weights[hf_name]
-        for chunk in _row_chunks(weight):
-            yield _as_exported(weight, model.rows(weight.name, chunk).merged(dtype))
+        return original.chunks_of(hf_name) if original else rows_of(weights[hf_name], None, dtype)
 
-    parts = split_into_files(shapes, dtype, max_file_bytes)
+    parts = split_into_files(shapes, dtypes, max_file_bytes)
     files = {f"model-{index:05}-of-{len(parts):05}.safetensors": part for index, part in enumerate(parts, start=1)}
-    with drafting(output, size_bytes(shapes, dtype)) as draft:
+    with drafting(output, size_bytes(shapes, dtypes)) as draft:
         for file, part in files.items():
-            write_safetensors(draft / (file if len(files) > 1 else "model.safetensors"), part, dtype, chunks_of)
+            write_safetensors(draft / (file if len(files) > 1 else "model.safetensors"), part, dtypes, chunks_of)
         next(progress, None)  # ends the bar
         if len(files) > 1:
             weight_map = {name: file for file, part in files.items() for name in part}
-            index = {"metadata": {"total_size": size_bytes(shapes, dtype)}, "weight_map": weight_map}
+            index = {"metadata": {"total_size": size_bytes(shapes, dtypes)}, "weight_map": weight_map}
             write_settings(draft / "model.safetensors.index.json", index)
         source_settings, token_ids = _write_tokenizer(checkpoint, draft)
-        write_settings(draft / "config.json", hf_config(args, dtype_name, source_settings) | token_ids)
-    if args.max_seq_len > (before := checkpoint.manifest.model_args.max_seq_len):
+        settings = original.config(dtype_name) if original else hf_config(args, dtype_name, source_settings)
+        write_settings(draft / "config.json", settings | token_ids)
+        for path in original.other_files() if original else ():
+            shutil.copyfile(path, draft / path.name)
+    if not original and args.max_seq_len > (before := checkpoint.manifest.model_args.max_seq_len):
         logger.info(f"max_position_embeddings is now {args.max_seq_len:,}, the trained length. It was {before:,}.")
 
 
@@ -129,7 +138,7 @@ def _export_adapter(checkpoint: SavedCheckpoint, spec: ModelSpec, output: Path, 
         logger.warning(
             "The base of this adapter is not a Hugging Face model. For one that loads by itself, add --merge."
         )
-    elif is_qlora(checkpoint):
+    elif any(each.is_quantized and not is_kept(spec, name) for name, each in spec.parameters.items()):
         logger.info("This adapter was trained on its base in NF4. For exactly the model that was trained, add --merge.")
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.chain import HEAD
-from torchtitan_ext.models.families import plain_spec
-from torchtitan_ext.models.hf.names import HF_HEAD, PEFT_PREFIX, peft_layer, peft_tensor_name
+from torchtitan_ext.models.families import family_named, plain_spec
+from torchtitan_ext.models.hf.names import PEFT_PREFIX, peft_layer, peft_tensor_name
 from torchtitan_ext.models.spec import Adapter, ModelSpec, ParameterSpec
 
 
@@ -21,8 +21,10 @@ def adapter_tensors(spec: ModelSpec) -> dict[str, ParameterSpec]:
     saved = (each for each in spec.parameters.values() if each.role == "adapter" or each.module in whole)
     if frozen := [each.name for each in spec.parameters.values() if each.module in whole and not each.is_trained]:
         raise UserError(f"PEFT saves a layer whole, but this run left {first_few(frozen)} frozen in one. Add --merge.")
+    if turned := [each.name for each in spec.parameters.values() if each.module in whole and each.hf_is_transposed]:
+        raise UserError(f"This run trained {first_few(turned)} whole, which PEFT would hold transposed. Add --merge.")
     tensors = {peft_tensor_name(spec, each): each for each in saved}
-    return tensors | ({f"{PEFT_PREFIX}{HF_HEAD}.weight": spec.head} if HEAD in whole else {})
+    return tensors | ({f"{PEFT_PREFIX}{peft_layer(spec, HEAD)}.weight": spec.head} if HEAD in whole else {})
 
 
 def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +34,7 @@ def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, An
     layers = filter(None, (peft_layer(spec, each.module) for each in plain_spec(spec.args).parameters.values()))
     is_every_such_layer = all(layer in adapters for layer in layers if layer.rpartition(".")[2] in kinds)
     is_every_such_layer &= spec.args.hf_body == ModelArgs.hf_body  # another part of the model may have them too
+    is_every_such_layer &= not family_named(spec.args.family).keeps_folder_layout
     optional = {
         "rank_pattern": {layer: each.rank for layer, each in adapters.items() if each.rank != usual.rank},
         "alpha_pattern": {layer: _alpha(each) for layer, each in adapters.items() if each.alpha != usual.alpha},

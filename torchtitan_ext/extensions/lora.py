@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import EarlierStage, Extension, Finding, JobInfo, Notice, Policies, Refusal, option
+from torchtitan_ext.models.as_stored import keep_as_stored, kept_names
 from torchtitan_ext.models.families import all_families, outside_families, plain_spec
 from torchtitan_ext.models.hf.names import HF_HEAD, hf_layer
 from torchtitan_ext.models.spec import (
@@ -78,8 +79,8 @@ class LoRA(Extension):
         for name in ("rank", "alpha", "targets") if self.init_adapter else ():
             if f"lora.{name}" in config.given_keys:
                 yield Notice(f"lora.{name}", "has no effect: lora.init_adapter has its own")
-        # A pretrained model's family is not known yet, so here a target need only be some family's.
-        known = sample_linears(outside_families(config))
+        # A pretrained model's layers are not known yet. A flavor's target need only be some family's.
+        known = [] if config.model.weights_location(config.checkpoint) else sample_linears(outside_families(config))
         if known and (problem := self._unmatched_targets(known)):
             yield Refusal("lora.targets", problem)
         if config.parallelism.tensor_degree > 1:
@@ -102,6 +103,7 @@ class LoRA(Extension):
             settings |= dict.fromkeys(["lora.rank", "lora.targets"], "that of lora.init_adapter")
         else:
             spec = self._with_new_adapters(spec)
+        spec = keep_as_stored(spec)
         if self.quantize_base == "nf4":
             frozen = [each.name for each in spec.parameters.values() if each.is_block_matrix and not each.is_trained]
             spec = spec.frozen(frozen, "nf4")
@@ -115,7 +117,7 @@ class LoRA(Extension):
     def _trained_whole(self, spec: ModelSpec) -> list[str]:
         """As in PEFT, the end of a module's name will do."""
         modules = {each.module: [each.module, str(hf_layer(spec, each.module))] for each in spec.parameters.values()}
-        modules[spec.head.module] += [HEAD, HF_HEAD]
+        modules[spec.head.module] += [HEAD, HF_HEAD, str(hf_layer(spec, HEAD))]
         whole = set()
         for wanted in self.modules_to_save:
             matches = {module for module, names in modules.items() if any(_is_in(name, wanted) for name in names)}
@@ -166,16 +168,17 @@ class LoRA(Extension):
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
-        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_nf4, train_token_rows
+        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_fp8, store_in_nf4, train_token_rows
         from torchtitan_ext.models.weights.adapters import AdaptedWeights
 
         spec = LoRA.describe(self, plain_spec(job.model), job.config)  # not what a subclass adds to it
         self._review_other_weights(spec, job)
         policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
+        policies.transforms["quantize"].append(partial(store_in_fp8, spec=spec))
         policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
         policies.transforms["adapt"].append(partial(train_token_rows, spec=spec, device=job.device))
-        seed, rows = job.config.job.seed, spec.trained_rows
-        policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=seed, trained_rows=rows))
+        seed, rows, kept = job.config.job.seed, spec.trained_rows, kept_names(spec)
+        policies.weight_sources.append(partial(AdaptedWeights, args=job.model, seed=seed, trained_rows=rows, kept=kept))
         if self.init_adapter:
             adapter = self._first_adapter()
             adapter.describe(plain_spec(job.model))
@@ -187,7 +190,7 @@ class LoRA(Extension):
 
     def _review_other_weights(self, spec: ModelSpec, job: JobInfo) -> None:
         """A family may have weights that are no linear layer's, such as a stack of experts."""
-        frozen = (each for block in spec.blocks for each in block if not each.is_trained)
+        frozen = (each for block in spec.blocks for each in block if not each.is_trained and not _is_filter(each))
         if not (others := [each for each in frozen if len(each.shape) > 1 and not each.is_block_matrix]):
             return
         names = first_few(list(dict.fromkeys(f"{name_in_block(each.name)} {list(each.shape)}" for each in others)))
@@ -196,7 +199,8 @@ class LoRA(Extension):
                 job.notice("lora.targets", f"{names} is not a linear layer's weight, so it is frozen with no adapter")
             return
         problem = f"{names} is not a linear layer's weight, so it can be neither stored in NF4 nor given an adapter"
-        if any(len(each.shape) > 2 for each in others) and job.earlier_decisions is None:
+        is_unknown_stack = any(each.is_stacked and each.role == "mlp" and not each.used_per_token for each in others)
+        if is_unknown_stack and job.earlier_decisions is None:
             raise UserError(
                 f"lora.quantize_base: {problem}. Use --lora.quantize_base none, or train its module whole with "
                 "lora.modules_to_save."
@@ -225,6 +229,11 @@ def _advice_on_untrained_tokens(spec: ModelSpec, ids: Sequence[int]) -> str | No
         f"Train their rows with --lora.trainable_token_indices {wanted}, or both tables whole with "
         f"--lora.modules_to_save embed_tokens,{HF_HEAD}."
     )
+
+
+def _is_filter(weight: ParameterSpec) -> bool:
+    """Whether it is a depthwise convolution's, which is as small as a norm's."""
+    return weight.shape[1:2] == (1,)
 
 
 def _is_in(module: str, wanted: str) -> bool:

@@ -26,7 +26,7 @@ def adapted_model(folder: Path, base_path: str | None = None) -> TrainedModel:
     base = with_new_rows(HuggingFaceWeights(files, args.base), args)
     matrices = (each for each in spec.parameters.values() if each.role == "adapter")
     values = {each.name: adapter.read(each.name, Box.whole(each.shape)).float() for each in matrices}
-    return TrainedModel(spec, Overlay(base, adapter.tensors, adapter.read), values)
+    return TrainedModel(spec, Overlay(base, adapter.tensors, adapter.read), values, base_files=files)
 
 
 def adapter_tokenizer(folder: Path, base_path: str | None = None) -> Tokenizer:

@@ -18,6 +18,7 @@ from torchtitan_ext.machine.progress import track
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.weights.pretrained import load_buffers
 from torchtitan_ext.nn.lora import NF4Linear
 
 logger = logging.getLogger(__name__)
@@ -73,8 +74,12 @@ def place(
     model: TrainedModel, device: torch.device, dtype: torch.dtype, device_bytes: float = 0, host_bytes: float = 0
 ) -> tuple[Decoder, Counter[str]]:
     """The module, and how many of its weights are held on the "device", on the "host" and "nowhere"."""
-    keeps_nf4 = dtype.itemsize * plain_spec(model.args).numel > device_bytes
+    keeps_codes = dtype.itemsize * plain_spec(model.args).numel > device_bytes
+    base_files = model.base_files
     module, model = rebuild(model, device, dtype) if model.spec.rewrites else (meta_module(model.args), model)
+    module.place_buffers(device, dtype)
+    if module.stored_buffers():
+        load_buffers(module, base_files)
     names = defaultdict(list)  # a tied weight has two
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
@@ -83,7 +88,7 @@ def place(
     for name, *other_names in track(names.values(), "Loading weights"):
         weight = model.spec.parameters[name]
         own_dtype = torch.float32 if name.endswith(NF4Linear.STORED_LEAVES) else dtype
-        is_compact = keeps_nf4 and weight.storage == "nf4"
+        is_compact = keeps_codes and weight.is_quantized
         size_bytes = weight.stored_bytes if is_compact else weight.numel * own_dtype.itemsize
         where = next((where for where, free in free_bytes.items() if size_bytes <= free), "nowhere")
         where = "device" if len(weight.shape) < 2 else where  # small, and perhaps read from outside its own module
@@ -101,7 +106,7 @@ def place(
             value = value if where == "device" else partial(value.to, device)
         free_bytes[where] = free_bytes.get(where, 0) - size_bytes
         for each in (name, *other_names):
-            _supply(module, each, value)
+            _supply(module, each, value, is_called=weight.block is None or weight.is_block_matrix)
     return module.eval(), places
 
 
@@ -117,13 +122,17 @@ def _expand(chunks: list[Rows], dtype: torch.dtype, device: torch.device) -> Ten
     return torch.cat([chunk.to(device).merged(dtype) for chunk in chunks])
 
 
-def _supply(root: nn.Module, name: str, value: Tensor | Callable[[], Tensor]) -> None:
-    """Give a module its parameter: to keep, or fetched for the length of each call."""
+def _supply(root: nn.Module, name: str, value: Tensor | Callable[[], Tensor], is_called: bool) -> None:
+    """Give a module its parameter: to keep, or fetched for the length of each call.
+
+    Unless the module `is_called`, its block may read the parameter by itself, so that call counts.
+    """
     path, _, leaf = name.rpartition(".")
     module = root.get_submodule(path)
     if isinstance(value, Tensor):
         setattr(module, leaf, nn.Parameter(value, requires_grad=False))
         return
     delattr(module, leaf)
-    module.register_forward_pre_hook(lambda module, _: setattr(module, leaf, value()), prepend=True)
-    module.register_forward_hook(lambda module, *_: delattr(module, leaf))
+    caller = module if is_called else root.get_submodule(".".join(name.split(".")[:2]))
+    caller.register_forward_pre_hook(lambda *_: module._parameters.update({leaf: value()}), prepend=True)  # type: ignore[dict-item]
+    caller.register_forward_hook(lambda *_: delattr(module, leaf))

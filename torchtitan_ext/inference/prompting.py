@@ -136,5 +136,8 @@ def _open(folder: Path, step: int | None, base_path: str | None, holds: ExitStac
     else:
         files = ModelFiles(str(folder))
         args = read_architecture(files)
-        model, tokenizer = TrainedModel(plain_spec(args), HuggingFaceWeights(files, args)), load_tokenizer(folder)
+        model, tokenizer = (
+            TrainedModel(plain_spec(args), HuggingFaceWeights(files, args), base_files=files),
+            load_tokenizer(folder),
+        )
     return model, tokenizer, tokenizer.chat_template is not None

@@ -22,7 +22,8 @@ from torchtitan_ext.distributed.shard import Box
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.outside import import_run
 from torchtitan_ext.models.args import ModelArgs
-from torchtitan_ext.models.families import FAMILIES
+from torchtitan_ext.models.as_stored import is_kept
+from torchtitan_ext.models.families import FAMILIES, family_named
 from torchtitan_ext.models.hf.hub import ModelFiles
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, TOKEN_ROWS, ModelSpec
 from torchtitan_ext.models.torchtitan import fused_groups
@@ -30,7 +31,8 @@ from torchtitan_ext.models.weights import Overlay, WeightSource
 from torchtitan_ext.models.weights.new_rows import with_new_rows
 from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
 from torchtitan_ext.models.weights.random import RandomWeights
-from torchtitan_ext.nn import nf4
+from torchtitan_ext.models.weights.stored_codes import codes_of
+from torchtitan_ext.nn import fp8, nf4
 
 Base = Literal["nf4", "original"]
 
@@ -40,20 +42,22 @@ class Rows:
     """Some rows of a weight, as compact as training held them."""
 
     columns: int
-    base: Tensor  # NF4 codes, if there are scales
+    base: Tensor  # codes, if there are scales
     nf4_scales: Tensor | None = None
     lora_a: Tensor | None = None
     scaled_lora_b: Tensor | None = None
+    fp8_scales: Tensor | None = None
 
     def to(self, device: torch.device) -> Rows:
-        extras = (
-            part if part is None else part.to(device) for part in (self.nf4_scales, self.lora_a, self.scaled_lora_b)
-        )
+        parts = self.nf4_scales, self.lora_a, self.scaled_lora_b, self.fp8_scales
+        extras = (part if part is None else part.to(device) for part in parts)
         return Rows(self.columns, self.base.to(device), *extras)
 
     def merged(self, dtype: torch.dtype) -> Tensor:
         """Summed in fp32, and rounded once."""
         weight = self.base if self.nf4_scales is None else nf4.dequantize(self.base, self.nf4_scales, self.columns)
+        if self.fp8_scales is not None:
+            weight = fp8.dequantize(self.base, self.fp8_scales, self.columns)
         if self.lora_a is not None and self.scaled_lora_b is not None:
             weight = torch.addmm(weight.float(), self.scaled_lora_b, self.lora_a)
         return weight.to(dtype)
@@ -65,21 +69,29 @@ class TrainedModel:
     weights: WeightSource  # a frozen one is as its source has it, and `rows` makes it what training held
     adapters: Mapping[str, Tensor] = field(default_factory=dict)
     config: Config | None = None  # of the run, if its outside extensions are needed to build the model
+    base_files: ModelFiles | None = None  # for a family that needs its folder: for its buffers, and its layout
 
     @property
     def args(self) -> ModelArgs:
         return self.spec.args
 
     def is_quantized(self, name: str) -> bool:
-        return self.spec.parameters[name].storage == "nf4"
+        return self.spec.parameters[name].is_quantized
 
     def rows(self, name: str, chunk: Box) -> Rows:
         """`chunk` holds whole rows."""
-        parameter, stored = self.spec.parameters[name], self.weights.read(name, chunk)
+        parameter = self.spec.parameters[name]
         columns, layer = math.prod(chunk.sizes[1:]), parameter.module
-        if parameter.storage == "nf4":
-            rows = Rows(columns, *nf4.quantize(stored))
+        if is_kept(self.spec, name):
+            kept = codes_of(self.weights, name)
+            codes, scales = kept.codes(chunk), kept.scales(chunk)
+            rows = (
+                Rows(columns, codes, scales) if parameter.storage == "nf4" else Rows(columns, codes, fp8_scales=scales)
+            )
+        elif parameter.storage == "nf4":
+            rows = Rows(columns, *nf4.quantize(self.weights.read(name, chunk)))
         else:
+            stored = self.weights.read(name, chunk)
             held = stored if parameter.storage == "float32" else stored.to(getattr(torch, parameter.storage))
             rows = Rows(columns, self._with_trained_rows(held, layer, chunk) if name.endswith(".weight") else held)
         if layer not in self.spec.adapters or name != f"{layer}.weight":
@@ -148,16 +160,34 @@ def trained_model(checkpoint: SavedCheckpoint, base: Base | None = None, base_pa
     spec, config = saved_spec(checkpoint)
     if base == "nf4" and not is_qlora(checkpoint):
         raise UserError(f"{checkpoint.path} was not trained on an NF4 base. Leave out --base nf4.")
+    files = _base_files(checkpoint.manifest, base_path) if family_named(spec.args.family).keeps_folder_layout else None
     if spec.saves_base:
-        if base or base_path:
+        if base or (base_path and not files):
             raise UserError(f"{checkpoint.path} is a whole model, with no base. Leave out --base and --base-path.")
-        if not is_qlora(checkpoint):  # whose codes go by other names
+        if not any(each.is_quantized for each in spec.parameters.values()):  # whose codes go by other names
             checkpoint.check_weights(spec.shapes)
-        return TrainedModel(spec, checkpoint, saved_adapters(checkpoint), config)
+        return TrainedModel(spec, checkpoint, saved_adapters(checkpoint), config, files)
     frozen = reopen(checkpoint.manifest.base_weights or {}, spec.args, base_path)
     if base == "original":
         spec = spec.frozen(name for name in spec.parameters if not spec.is_saved(name))
-    return TrainedModel(spec, Overlay(frozen, checkpoint.shapes, checkpoint.read), saved_adapters(checkpoint), config)
+    return TrainedModel(
+        spec, Overlay(frozen, checkpoint.shapes, checkpoint.read), saved_adapters(checkpoint), config, files
+    )
+
+
+def _base_files(manifest: Manifest, moved_to: str | None) -> ModelFiles:
+    """The folder that the run began with. Its weights may since have come from a checkpoint."""
+    origin, config = manifest.base_weights or {}, manifest.config
+    keys = ("model.pretrained", "checkpoint.initial_load_path", "model.hf_assets_path")
+    location = origin.get("location") or next(filter(None, map(config.get, keys)), "")
+    try:
+        if moved_to and origin.get("kind") != "checkpoint":
+            return ModelFiles(moved_to)
+        return ModelFiles(location, origin.get("revision") or config.get("model.revision"))
+    except UserError as error:
+        raise UserError(
+            f"This model needs the folder that it began with. {error} If it has moved, use --base-path."
+        ) from None
 
 
 def reopen(origin: dict[str, Any], args: ModelArgs, moved_to: str | None = None) -> WeightSource:

@@ -6,7 +6,8 @@ from torch import nn
 from torchtitan_ext.models.chain import EMBEDDING, HEAD
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec
-from torchtitan_ext.nn.lora import NF4Linear, add_adapter
+from torchtitan_ext.nn.fp8 import FP8Linear
+from torchtitan_ext.nn.lora import CastsWeight, NF4Linear, add_adapter
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.nf4 import level_pairs
 from torchtitan_ext.nn.token_rows import EmbeddingRows, OutputRows, ScaledEmbeddingRows
@@ -20,6 +21,12 @@ def store_in_nf4(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
             model.set_submodule(weight.module, NF4Linear(weight.shape[1], weight.shape[0], pairs, bias))
 
 
+def store_in_fp8(model: Decoder, spec: ModelSpec) -> None:
+    for weight in (each for each in spec.parameters.values() if each.storage == "fp8"):
+        bias = getattr(model.get_submodule(weight.module), "bias", None)
+        model.set_submodule(weight.module, FP8Linear(weight.shape[1], weight.shape[0], bias))
+
+
 def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
     """If checkpoints leave out the base model, a parameter that the spec does not list is frozen too."""
     for name, parameter in model.named_parameters():
@@ -29,6 +36,9 @@ def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
         elif not described.is_trained:
             parameter.requires_grad_(False)
             parameter.data = parameter.to(getattr(torch, described.storage))
+    for block in (block for block in spec.blocks if any(each.is_quantized for each in block)):
+        for weight in (each for each in block if each.is_block_matrix and each.is_trained):
+            mix_in(model.get_submodule(weight.module), CastsWeight)
     for layer, adapter in spec.adapters.items():
         add_adapter(model.get_submodule(layer), adapter.rank, adapter.alpha, adapter.dropout)  # type: ignore[arg-type]
 

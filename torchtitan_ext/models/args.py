@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
+from torchtitan_ext.models.quantization import Quantization
+
 DEFAULT_FAMILY, TRANSFORMERS_FAMILY = "llama", "transformers"
 
 
@@ -75,6 +77,7 @@ class ModelArgs:
     hf_body: str = "model"  # the module of the pretrained model that holds the blocks
     new_token_ids: tuple[int, ...] = ()  # of the tokens that the run has added, and of any other rows that it has
     base_vocab_size: int | None = None  # before that
+    quantization: Quantization | None = None  # of the pretrained model's files
 
     def with_new_tokens(self, ids: Sequence[int]) -> ModelArgs:
         """The tables grow unless they have spare rows. `ids` ascend."""

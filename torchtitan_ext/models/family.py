@@ -16,6 +16,7 @@ from torchtitan_ext.models.spec import EMBEDDING_WEIGHT, HEAD_WEIGHT, ModelSpec,
 if TYPE_CHECKING:
     from torch import nn
 
+    from torchtitan_ext.config.config import Config
     from torchtitan_ext.models.decoder import Decoder
     from torchtitan_ext.models.units import Unit
 
@@ -113,6 +114,9 @@ class ModelFamily:
     def activations_per_token(self, args: ModelArgs) -> tuple[int, int]:
         """At least so many values are kept by a trained block for backward: outside its MLP, and in it."""
         return args.dim, 0
+
+    def check_config(self, args: ModelArgs, config: Config) -> None:
+        """Raises `UserError` for a setting that this model cannot be trained with."""
 
     def flavor_name(self, name: str, flavor: str) -> tuple[str, str]:
         """Its keys in `flavors`, from any other spelling."""

@@ -21,8 +21,8 @@ ADAPTER_LEAVES = ("lora_a", "lora_b")
 TOKEN_ROWS = "token_rows"  # the leaf of a frozen table's rows that are trained, and take the place of its own
 
 Role = Literal["embedding", "attention", "mlp", "norm", "head", "adapter", "other"]
-Storage = Literal["float32", "bfloat16", "float16", "nf4"]
-_BYTES: dict[Storage, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "nf4": 4.5 / 8}
+Storage = Literal["float32", "bfloat16", "float16", "nf4", "fp8"]
+_BYTES: dict[Storage, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "nf4": 4.5 / 8, "fp8": 8.25 / 8}
 
 
 def block_of(name: str) -> int | None:
@@ -52,6 +52,7 @@ class ParameterSpec:
     storage: Storage = "float32"  # of a frozen one. How a trained one is stored is the engine's to say
     is_added: bool = False  # by an extension, which gives its starting values; the base model gives the others
 
+    hf_is_transposed: bool = False  # whether Hugging Face's module keeps it as (in, out)
     used_per_token: int | None = None  # of a stack of matrices, as experts are: by how many each token is multiplied
 
     @property
@@ -79,6 +80,11 @@ class ParameterSpec:
     @property
     def stored_bytes(self) -> float:
         return self.numel * _BYTES[self.storage]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether its layer holds codes and scales in its place."""
+        return self.storage in ("nf4", "fp8")
 
     @property
     def is_block_matrix(self) -> bool:

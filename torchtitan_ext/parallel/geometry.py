@@ -27,6 +27,7 @@ class Geometry:
         training, parallelism = config.training, config.parallelism
         layout = Layout.for_ranks(parallelism, ranks)
         family = family_named(model.family)
+        family.check_config(model, config)
         if layout.tensor > 1 and not family.whole_sequence_modules:
             raise UserError(
                 f"The family {model.family} has no plan for tensor parallel. Give it `whole_sequence_modules`, or use "

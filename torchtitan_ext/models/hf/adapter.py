@@ -100,6 +100,8 @@ class PeftAdapter:
                 spec = spec.with_adapters([weight.module], adapter)
             if f"{layer}.{PEFT_LEAVES[TOKEN_ROWS]}" in stored:
                 spec = spec.with_trained_rows(weight.module, self._token_ids(spec, weight.module))
+            if weight.hf_name in stored and weight.hf_is_transposed:
+                raise UserError(f"{self._location} holds {weight.hf_name} whole. Merge it with PEFT first.")
             if weight.hf_name in stored:
                 spec = spec.trained([weight.name])
 
@@ -112,7 +114,7 @@ class PeftAdapter:
         if any(max(ids) >= spec.args.vocab_size for ids in spec.trained_rows.values()):
             raise self._for_another_model("it trains rows beyond the vocabulary", is_vocabulary=True)
         if spec.args.tie_embeddings and spec.head.name in self.tensors:  # PEFT saves each end by itself
-            head, whole = stored.pop(f"{HF_HEAD}.weight", None), Box.whole(spec.head.shape)
+            head, whole = stored.pop(f"{hf_layer(spec, HEAD)}.weight", None), Box.whole(spec.head.shape)
             if head is None or not torch.equal(read_box(head, spec.head, whole), self.read(spec.head.name, whole)):
                 raise UserError(f"{self._location} has untied the embedding from the head. Merge it with PEFT first.")
         if any(key.endswith(".base_layer.bias") for key in stored):

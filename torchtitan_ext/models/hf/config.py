@@ -12,12 +12,12 @@ from torchtitan_ext.errors import UserError, shell_word
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import all_families, family_named
 from torchtitan_ext.models.hf.hub import ModelFiles, read_json
+from torchtitan_ext.models.hf.quantised.settings import WHAT_LOADS, read_quantization, without_quantization
 from torchtitan_ext.models.transformers.family import TransformersFamily
 
 logger = logging.getLogger(__name__)
 
 _OTHER_SPELLINGS = ("dtype", "rope_parameters", "layer_types")  # of what an export writes, which they would overrule
-_UNQUANTISED = "Use the unquantised model, which QLoRA quantises as it loads"
 
 
 def read_architecture(files: ModelFiles, outside: Sequence[str] = (), implementation: str = "auto") -> ModelArgs:
@@ -49,11 +49,12 @@ def from_config(
                 raise
             logger.debug("The native family does not take this model: %s", difference)
     parts = [config, config.get("text_config") or {}]
-    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
-        raise UserError(f"its weights are quantised. {_UNQUANTISED}")
+    quantization = read_quantization(config)
     if any(isinstance(count := part.get("num_hidden_layers"), int) and count > MAX_LAYERS for part in parts):
         raise ValueError(f"num_hidden_layers is above {MAX_LAYERS:,}")
-    return TransformersFamily().from_hf_config(config, location)
+    return replace(
+        TransformersFamily().from_hf_config(without_quantization(config), location), quantization=quantization
+    )
 
 
 def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
@@ -67,12 +68,11 @@ def _from_config(config: dict[str, Any], outside: Sequence[str]) -> ModelArgs:
             f"its model_type is {model_type!r}{', a mixture of experts' if has_experts else ''}. The native "
             f"families are dense models whose model_type is one of {known}. Use --model.implementation auto"
         )
-    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
-        raise UserError(f"its weights are quantised. {_UNQUANTISED}")
+    quantization = read_quantization(config)
     args = families[name].from_hf_config(config)
     if args.n_layers > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is above {MAX_LAYERS:,}")
-    return replace(args, family=name)
+    return replace(args, family=name, quantization=quantization)
 
 
 def _advice_without_config(files: ModelFiles) -> str:
@@ -83,7 +83,7 @@ def _advice_without_config(files: ModelFiles) -> str:
             f"{shell_word(files.location)} --llama_version VERSION --model_size SIZE --output_dir FOLDER"
         )
     if files.folder and any(files.folder.glob("*.gguf")):
-        return f"It is in GGUF. {_UNQUANTISED}."
+        return f"It is in GGUF. {WHAT_LOADS}."
     if files.find("adapter_config.json"):
         return "It is a PEFT adapter. Give its base model instead, and start LoRA from the adapter or merge it first."
     return "Check the spelling, and give a Hugging Face model; `torchtitan-ext export` makes one from a run."
@@ -98,4 +98,4 @@ def hf_config(args: ModelArgs, dtype: str, source: Mapping[str, Any] | None = No
     """`source` is the pretrained model's config.json, whose other settings are kept."""
     family = family_named(args.family)
     kept = {key: value for key, value in family.text_config(source or {}).items() if key not in _OTHER_SPELLINGS}
-    return kept | family.hf_config(args) | {"torch_dtype": dtype}
+    return without_quantization(kept) | family.hf_config(args) | {"torch_dtype": dtype}

@@ -1,12 +1,12 @@
 """transformers' model for a config.json, with no memory behind its weights."""
 
-import tempfile
-from pathlib import Path
 import json
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def meta_model(args: TransformersArgs, dtype: torch.dtype) -> Any:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             model = _auto_class(config, settings).from_config(config, dtype=dtype, trust_remote_code=False)
         else:
-            check_trust(*args.remote_code[:1])
+            check_trust(args.remote_code[0])
             remote: dict[str, Any] = {"trust_remote_code": True, "code_revision": args.remote_code[1]}
             config = transformers.AutoConfig.from_pretrained(
                 args.remote_code[0], revision=args.remote_code[1], **remote

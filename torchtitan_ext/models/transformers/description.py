@@ -60,9 +60,12 @@ class Description:
         self.stem = _by_short_name([path for path in survey.stem_modules if path != self.embedding_path])
         self.tail = _by_short_name([path for path in survey.tail_modules if path != self.head_path])
         self._holders = {path for path in (*self.stem.values(), *self.tail.values()) if self.holds_blocks(path)}
-        self.transposed: set[str] = set()  # our names of the weights that transformers keeps as (in, out)
         self.parameters = list(self._parameters())
         self._check_new_tokens()
+        self.kernel_sizes = self._kernel_sizes()
+        self.has_table_of_positions = any(
+            each.name.startswith(f"{STEM}.") and 0 <= each.shape[0] - args.max_seq_len <= 2 for each in self.parameters
+        )
         self.units = [self._stem_unit(), *map(self._block_unit, range(args.n_layers)), self._tail_unit()]
 
     def holds_blocks(self, path: str) -> bool:
@@ -94,14 +97,19 @@ class Description:
                     )
                 is_trained = id(parameter) in self.survey.with_gradient
                 role = self._role(ours, theirs, module, leaf) if is_trained else "other"
-                if leaf == "weight" and role in ("attention", "mlp") and is_transposed_linear(module):
-                    self.transposed.add(name)
-                    shape = shape[::-1]
+                is_transposed = leaf == "weight" and role in ("attention", "mlp") and is_transposed_linear(module)
+                shape = shape[::-1] if is_transposed else shape
                 if ours in (EMBEDDING, HEAD) and self.args.vocab_size > self.args.base.vocab_size:
                     shape = (self.args.vocab_size, *shape[1:])
                 used = getattr(module, "top_k", None) if role == "mlp" and len(shape) > 2 else None
                 yield ParameterSpec(
-                    name, shape, role, _joined(theirs, leaf), is_trained=is_trained, used_per_token=used
+                    name,
+                    shape,
+                    role,
+                    _joined(theirs, leaf),
+                    is_trained=is_trained,
+                    used_per_token=used,
+                    hf_is_transposed=is_transposed,
                 )
 
     def _role(self, ours: str, theirs: str, module: nn.Module, leaf: str) -> Role:
@@ -155,7 +163,7 @@ class Description:
 
     def _costs(self, layer: int, block: BlockSurvey) -> Costs:
         dim, uses = self.args.dim, _attention_uses(self.survey.model.get_submodule(block.path))
-        own = [each for each in self.parameters if each.block == layer]
+        own = [each for each in self.parameters if each.name.startswith(f"{BLOCKS}.{layer}.")]
         linears = [each for each in own if each.is_block_matrix]
         # A gated MLP has three matrices of the model's width by its own.
         mlp_width = sum(each.active_numel for each in own if each.role == "mlp") // (3 * dim)
@@ -172,8 +180,7 @@ class Description:
             recomputes_last_matmul=block.reads_last_linear,
         )
 
-    @functools.cached_property
-    def kernel_sizes(self) -> list[Sizes]:
+    def _kernel_sizes(self) -> list[Sizes]:
         """One for each kind of attention. A part that the model lacks is checked at a small size."""
         modules = [module for _, _, module in self.modules(self.survey.model)]
         norms, mlps = list(filter(None, map(probe_norm, modules))), list(filter(None, map(probe_mlp, modules)))

@@ -13,8 +13,10 @@ from torchtitan_ext.models.chain import UnitSpec
 from torchtitan_ext.models.family import ModelFamily
 from torchtitan_ext.models.kernel_sizes import Sizes
 from torchtitan_ext.models.spec import ModelSpec
+from torchtitan_ext.models.transformers.published import published_config
 
 if TYPE_CHECKING:
+    from torchtitan_ext.config.config import Config
     from torchtitan_ext.models.decoder import Decoder
     from torchtitan_ext.models.transformers.description import Description
     from torchtitan_ext.models.units import Unit
@@ -25,10 +27,10 @@ _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype
 _trusts_remote_code = False
 
 
-def trust_remote_code() -> None:
-    """For the rest of this process. Only the user's own word calls this, and never a checkpoint's."""
+def trust_remote_code(is_trusted: bool) -> None:
+    """Whether a folder's own code may run, from now on. That is the user's to say, and never a checkpoint's."""
     global _trusts_remote_code
-    _trusts_remote_code = True
+    _trusts_remote_code = is_trusted
 
 
 def check_trust(location: str) -> None:
@@ -71,6 +73,32 @@ class TransformersFamily(ModelFamily):
             )
         config_json = json.dumps(_without(config, _NOT_THE_MODEL), sort_keys=True)
         return surveyed_args(TransformersArgs.of_config(config_json, None if is_known(model_type) else location))
+
+    def check_config(self, args: ModelArgs, config: Config) -> None:
+        strategy, parallelism = config.strategy, config.parallelism
+        lacking = {
+            "Tensor parallel": parallelism.tensor_degree > 1 and "--parallelism.tensor_parallel_degree 1",
+            "Pipeline parallel": parallelism.pipeline_degree > 1 and "--parallelism.pipeline_parallel_degree 1",
+            "torch.compile": strategy.compiles and config.flags_for(compiles=False),
+            "float8": strategy.low_precision_matmuls and config.flags_for(low_precision_matmuls=[]),
+            "Tiling": strategy.tile_tokens and config.flags_for(tile_tokens=None),
+        }
+        for feature, fix in lacking.items():
+            if fix:
+                raise UserError(
+                    f"{feature} needs a native family, and this model runs on transformers' own modules. Use {fix}."
+                )
+        lengths = {"training.seq_len": config.training.seq_len}
+        lengths["validation.seq_len"] = (config.validation.enable and config.validation.seq_len) or 0
+        for key, length in lengths.items():
+            if length > args.max_seq_len and _described(args).has_table_of_positions:
+                raise UserError(
+                    f"This model has learnt {args.max_seq_len:,} positions. Use --{key} {args.max_seq_len}."
+                )
+
+    def published(self, hub_id: str) -> ModelArgs | None:
+        config = published_config(hub_id)
+        return None if config is None else self.from_hf_config(config)
 
     def spec(self, args: ModelArgs) -> ModelSpec:
         return ModelSpec(args, {}).with_parameters(_described(args).parameters)

@@ -1,14 +1,16 @@
 """Where a model's weights are in its folder, by transformers' own conversions.
 
 A folder may name a weight otherwise than the module does, and may hold it in another form: one tensor for each expert,
-say, where the module has a stack. A stack is converted an expert at a time.
+say, where the module has a stack. Such a weight is converted a part at a time.
 """
 
 import copy
 import functools
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby, starmap
 from typing import Any
 
 import torch
@@ -29,14 +31,7 @@ class Conversion:
 
     convert: Callable[[Sources, Callable[[str], Tensor]], dict[str, Tensor]]  # given how to get each stored tensor
     sources: Sources = field(default_factory=list)
-    is_by_rows: bool = False  # then row n of each result comes from the n-th tensor of each pattern
-
-    def parts(self) -> list[Sources]:
-        """What can be converted by itself."""
-        by_pattern: dict[str, Sources] = {}
-        for source in self.sources:
-            by_pattern.setdefault(source[0], []).append(source)
-        return list(map(list, zip(*by_pattern.values(), strict=False))) if self.is_by_rows else [self.sources]
+    parts: list[Sources] = field(default_factory=list)  # each converts by itself, to the next rows of every result
 
 
 class FolderLayout:
@@ -51,7 +46,7 @@ class FolderLayout:
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         ours = {id(state[each.hf_name]): each.hf_name for each in description.parameters}  # a tied one has two names
-        transposed = {each.hf_name for each in description.parameters if each.name in description.transposed}
+        transposed = {each.hf_name for each in description.parameters if each.hf_is_transposed}
 
         conversions: dict[str, Conversion] = {}
         for key in sorted(stored, key=dot_natural_key):
@@ -75,32 +70,46 @@ class FolderLayout:
                 self._add(conversion)
 
     def _add(self, conversion: Conversion) -> None:
-        def on_meta(sources: Sources) -> dict[str, Tensor]:
-            return conversion.convert(sources, lambda key: torch.empty(self.stored[key].shape, device="meta"))
+        shapes_by_input: dict[Any, dict[str, torch.Size]] = {}
 
-        whole, count = on_meta(conversion.sources), len(conversion.sources) // len(dict(conversion.sources))
-        if count > 1 and all(len(each) == count for each in whole.values()):
-            conversion.is_by_rows = True
-            first = on_meta(conversion.parts()[0])
-            conversion.is_by_rows = all(first[name].shape == (1, *each.shape[1:]) for name, each in whole.items())
+        def shapes_of(sources: Sources) -> dict[str, torch.Size]:
+            if (key := tuple(self.stored[name].shape for _, name in sources)) not in shapes_by_input:
+                results = conversion.convert(sources, lambda name: torch.empty(self.stored[name].shape, device="meta"))
+                shapes_by_input[key] = {name: each.shape for name, each in results.items()}
+            return shapes_by_input[key]
+
+        def are_its_rows(name: str, shape: torch.Size) -> bool:
+            own = [shapes_of(part)[name] for part in conversion.parts]
+            return sum(each[0] for each in own) == shape[0] and all(each[1:] == shape[1:] for each in own)
+
+        whole, patterns = shapes_of(conversion.sources), dict(conversion.sources)
+        by_pattern = [[source for source in conversion.sources if source[0] == pattern] for pattern in patterns]
+        conversion.parts = list(map(list, zip(*by_pattern, strict=False)))
+        try:
+            is_by_rows = len(conversion.parts) > 1 and all(starmap(are_its_rows, whole.items()))
+        except Exception:  # a conversion that needs all of its tensors may raise anything
+            is_by_rows = False
+        conversion.parts = conversion.parts if is_by_rows else [conversion.sources]
         dtype = self.stored[conversion.sources[0][1]].dtype
-        for name, tensor in whole.items():
-            read_part = functools.partial(self._part_of, conversion, name)
+        for name, shape in whole.items():
+            starts = list(accumulate((shapes_of(part)[name][0] for part in conversion.parts), initial=0))
             self.converted[name] = conversion
-            self.tensors[name] = _Converted(tuple(tensor.shape), dtype, conversion.is_by_rows, read_part)
+            self.tensors[name] = Converted(
+                tuple(shape), dtype, starts, functools.partial(self._part_of, conversion, name)
+            )
 
     def _part_of(self, conversion: Conversion, name: str, number: int) -> Tensor:
         return self._convert_part(conversion, number)[name]
 
     def _read_part(self, conversion: Conversion, number: int) -> dict[str, Tensor]:
-        return conversion.convert(conversion.parts()[number], lambda key: read_whole(self.stored[key]))
+        return conversion.convert(conversion.parts[number], lambda key: read_whole(self.stored[key]))
 
 
 @dataclass(frozen=True)
-class _Converted:
+class Converted:
     shape: tuple[int, ...]
     dtype: torch.dtype | None
-    is_by_rows: bool
+    starts: list[int]  # the first row of each part, and then the number of rows
     read_part: Callable[[int], Tensor]
 
     @property
@@ -108,10 +117,11 @@ class _Converted:
         return self.dtype
 
     def read(self, rows: Sequence[int], columns: range) -> Tensor:
-        own, width = slice(columns.start, columns.stop), math.prod(self.shape[1:])
-        if self.is_by_rows and rows:
-            return torch.cat([self.read_part(row).reshape(1, width)[:, own] for row in rows])
-        return self.read_part(0).reshape(-1, width)[:, own][torch.tensor(rows, dtype=torch.int64)]
+        pieces = [torch.empty(0, len(columns), dtype=self.dtype)]
+        for part, own in groupby(rows, lambda row: bisect_right(self.starts, row) - 1):
+            matrix = self.read_part(part).reshape(-1, math.prod(self.shape[1:]))
+            pieces.append(matrix[torch.tensor(list(own)) - self.starts[part], columns.start : columns.stop])
+        return torch.cat(pieces)
 
 
 def _convert(

@@ -31,6 +31,11 @@ class Pattern:
 
     window: int | None
 
+    def __getitem__(self, index: Any) -> "Pattern":
+        if not all(each in (slice(None), slice(0, None)) for each in (index if isinstance(index, tuple) else [index])):
+            raise NotOurs("it cuts its mask")
+        return self
+
 
 @dataclass
 class AttentionUse:

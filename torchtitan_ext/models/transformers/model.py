@@ -42,6 +42,7 @@ class Block(Alias):
     """Takes and gives tensors of the bundle by position, as recomputation needs them."""
 
     own: Any
+    has_fused_linears = False
     may_draw = True  # random numbers, for dropout or a router's jitter
 
     def __init__(self, own: nn.Module, survey: BlockSurvey, forms: Mapping[str, Form], reads: Sequence[str]) -> None:
@@ -127,6 +128,7 @@ class TransformersDecoder(Decoder):
             self.get_parameter(each.name).requires_grad_(each.is_trained)
         compute_buffers(own, [module for _, _, module in description.modules(own)])
         self._wire_modules()
+        self.around_blocks = [each for path, each in own.named_modules() if description.holds_blocks(path)]
         # Where packed examples would see each other: None for the stem, or a block's number. The check may add more.
         self.kept_apart: set[int | None] = {None, *range(len(self.layers))} if survey.own_attention else set()
         self.train()
@@ -164,7 +166,9 @@ class TransformersDecoder(Decoder):
 
     def fuse_linears(self, block: Any) -> None:
         """After the extensions have given them adapters or another storage."""
-        prefix = f"{block.survey.path}."
+        if block.has_fused_linears:
+            return
+        block.has_fused_linears, prefix = True, f"{block.survey.path}."
         groups = [paths for paths in self.description.survey.shared_inputs if paths[0].startswith(prefix)]
         groups += [[prefix + path] for path, _ in block.named_modules() if path]
         for paths in groups:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.transformers.build import as_user_error, meta_model, quietly
-from torchtitan_ext.models.transformers.family import TransformersArgs
+from torchtitan_ext.models.transformers.family import TransformersArgs, check_trust
 from torchtitan_ext.models.transformers.interfaces import OURS, SURVEYING, NotOurs, choose_implementations, configs_of
 from torchtitan_ext.models.transformers.tail import Recorder, Step
 
@@ -117,6 +117,8 @@ def _survey(config_json: str, remote_code: tuple[str, str | None] | None) -> Sur
 
 
 def survey_of(args: TransformersArgs) -> Survey:
+    if args.remote_code is not None:
+        check_trust(args.remote_code[0])
     return _survey(args.config_json, args.remote_code)
 
 

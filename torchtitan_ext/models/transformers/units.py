@@ -56,11 +56,10 @@ class StemUnit(Unit):
         super().__init__(model.chain.units[0])
         self.embedding, self.stem = model.embedding, model.stem
         self._survey = model.description.survey
-        self._around_blocks = [each for path, each in model.own.named_modules() if model.description.holds_blocks(path)]
         vars(self)["model"] = model
 
     def propagate(self, bundle: Bundle, context: Context) -> Bundle:
-        for module in self._around_blocks:
+        for module in self.model.around_blocks:
             module.training = self.training
         positions, apart = context.host_positions, self.model.kept_apart
         if positions is None or len(apart) <= len(self._survey.blocks):

@@ -1,14 +1,16 @@
 """A rank's timeline for the whole job, from traces of a few blocks and micro-batches. Imports no torch.
 
 Blocks form runs that are treated alike: within one pipeline stage, resident or not, among the kept layers or not, and
-with the same parameters in the spec. A long run is traced as its two ends, and again with one more block between them.
-Memory at each moment is linear in a run's length, so the difference gives it for any length, and the peak is at an end.
+with the same parameters in the spec, or a repeating pattern of them. A long run is traced as its two ends, and again
+with one more period between them. Memory at each moment is linear in a run's length, so the difference gives it for any
+length, and the peak is at an end.
 
 The extensions always rewrite the whole model, and only the blocks that are traced get memory. So an extension that
 treats blocks by their numbers is planned as it runs.
 """
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -50,7 +52,9 @@ def rank_timeline(
     job = Job("", work.model, work.geometry, 0, on_gpu, has_float8, failed_twins, has_bf16, multiprocessors)
     per_gather = min(work.per_gather, MICRO_BATCHES_ON_DEVICE)
     few = _for_all_blocks(tracer, work, job, pipeline_rank, per_gather)
-    if (missing := work.per_gather - per_gather) and work.blocks_keeping["everything"]:  # each adds to the device too
+    prepares = any(unit.prepares_context for unit in work.inventory.spec.chain.units)
+    each_adds_to_device = work.blocks_keeping["everything"] or prepares
+    if (missing := work.per_gather - per_gather) and each_adds_to_device:
         one_more = _for_all_blocks(tracer, work, job, pipeline_rank, per_gather + 1)
         return _combined([(1 - missing, few), (missing, one_more)])
     return _with_all_micro_batches(few, work.per_gather / per_gather)
@@ -59,6 +63,8 @@ def rank_timeline(
 def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int, per_gather: int) -> Timeline:
     geometry, layout, strategy = work.geometry, work.geometry.layout, work.strategy
     period = 1 if strategy.recomputes_in_full(per_gather) else strategy.recompute_period
+    pattern = _pattern_length(work.inventory.block_kinds)
+    period = math.lcm(period, pattern)
     micro_batches, first_kept = per_gather * min(work.groups, _GROUPS), work.model.n_layers - strategy.kept_layers
     kinds = [
         (kind, block < work.resident_layers, block >= first_kept)
@@ -80,7 +86,7 @@ def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int
         return _renumbered(tracer.trace(traced, repr(cache_key)), blocks)
 
     own_stages = geometry.stages[pipeline_rank :: layout.pipeline]
-    whole = [list(run) for stage in own_stages for _, run in groupby(stage, key=kinds.__getitem__)]
+    whole = [list(run) for stage in own_stages for _, run in groupby(stage, key=lambda n: kinds[n][pattern > 1 :])]
     short = [_ends(run, period) for run in whole]
     base = trace(short)
     terms = [(1, base)]
@@ -89,6 +95,11 @@ def _for_all_blocks(tracer: Tracer, work: Workload, job: Job, pipeline_rank: int
             longer = [*run[: len(ends) // 2 + period], *ends[len(ends) // 2 :]]
             terms += [(missing, trace([*short[:index], longer, *short[index + 1 :]])), (-missing, base)]
     return _combined(terms)
+
+
+def _pattern_length(kinds: Sequence[int]) -> int:
+    """After how many blocks their kinds repeat, as in a model with attention in every fourth. 1 if they never do."""
+    return next((length for length in range(1, len(kinds) // 3 + 1) if kinds[length:] == kinds[:-length]), 1)
 
 
 def _ends(run: list[int], period: int) -> list[int]:

@@ -31,6 +31,8 @@ from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.kernels.operators import BODIES
 from torchtitan_ext.kernels.twins import using_twins, wanted_twins
 from torchtitan_ext.machine.resources import using_resources
+from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.models.transformers.family import trust_remote_code
 from torchtitan_ext.nn import attention
 from torchtitan_ext.optim.state import FIELDS
 from torchtitan_ext.planner.inventory import Inventory
@@ -104,6 +106,8 @@ class DryRun:
 
     @contextmanager
     def _rewriting(self, job: Job, config: Config, world: World) -> Iterator[Rewritten]:
+        trust_remote_code(config.model.trust_remote_code)
+        plain_spec(job.model)  # a family may run a model to describe it, which must not be traced
         ledger = self._tracing.ledger = Ledger()
         self._tracing.workspaces = Workspaces(job.multiprocessors if config.job.deterministic else 0)
         twins = [t for t in wanted_twins(config.kernels.backend, world.device.type) if t not in job.failed_twins]
