@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 VOCAB_SIZE, LAYERS, WIDTH, HEADS, HEAD_WIDTH = 389, 4, 48, 4, 12
-MAX_PARAMETERS = 5_000_000  # some configs ignore small sizes
+MAX_PARAMETERS = 12_000_000  # some configs ignore small sizes
 
 # By a pattern of the setting's name. The first that matches holds.
 _SIZES: dict[str, Any] = {
@@ -24,7 +24,7 @@ _SIZES: dict[str, Any] = {
     r"(.*_)?(intermediate_size.*|ffn_dim|n_inner|ffn_hidden_size|dff|d_ff)": 76,
     r"(num_experts_per_tok|top_k_experts|moe_topk|moe_k|experts_per_token|moe_top_k|num_experts_per_token)": 2,
     r"(num_(local_)?experts|n_routed_experts|moe_num_experts)": 6,
-    r"(n_group|topk_group|first_k_dense_replace|n_groups|mamba_n_groups|num_dense_layers)": 1,
+    r"(n_group|topk_group|n_shared_experts|first_k_dense_replace|n_groups|mamba_n_groups|num_dense_layers)": 1,
     r"(sliding_window|window_size|attention_window_size)": 5,
     r"(q_lora_rank|kv_lora_rank|hidden_size_per_layer_input|mamba_d_state|ssm_state_size|state_size)": 8,
     r"(qk_nope_head_dim|v_head_dim|linear_(key|value)_head_dim|index_head_dim)": 8,
@@ -44,7 +44,7 @@ _GEMMA_4 = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "ful
 _HALF_LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
 # What the patterns cannot know. None leaves a setting to be worked out.
 _PARTICULARS: dict[str, dict[str, Any]] = {
-    "gemma4_text": _GEMMA_4 | {"final_logit_softcapping": 3.0},
+    "gemma4_text": _GEMMA_4 | {"final_logit_softcapping": 3.0, "global_head_dim": 16},
     "gemma3n_text": _GEMMA_4,
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -70,7 +70,7 @@ def _small_settings(default: Any) -> dict[str, Any]:
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), ...)
         if isinstance(inner := vars(default).get(name), transformers.PreTrainedConfig):
             small[name] = type(inner)(**_small_settings(inner))
-        elif size is not ... and (isinstance(value, int | float) or (value is None and "experts" not in name)):
+        elif size is not ... and (isinstance(value, int | float) or (value is None and _needs_value(name, values))):
             small[name] = size
         elif re.fullmatch(r".*token_(id|index)", name) and (isinstance(value, list) or (value or 0) >= VOCAB_SIZE):
             small[name] = 1 if name[:3] in ("bos", "eos", "pad") else VOCAB_SIZE - 1 - len(small) % 5
@@ -79,6 +79,11 @@ def _small_settings(default: Any) -> dict[str, Any]:
     if "kv_lora_rank" in values:
         small |= {name: size for name, size in _LATENT_ATTENTION.items() if name in values}
     return small | _PARTICULARS.get(default.model_type, {})
+
+
+def _needs_value(name: str, values: dict[str, Any]) -> bool:
+    """A dense model that could have experts is left dense."""
+    return "experts" not in name or "n_routed_experts" in values
 
 
 def auto_class(model_type: str) -> Any:
@@ -96,7 +101,7 @@ def save_tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
     model = auto_class(model_type).from_config(config, dtype=torch.float32)
     for tensor in {each.data_ptr(): each for each in model.state_dict().values()}.values():
         if tensor.is_floating_point():
-            tensor += 0.1 * torch.randn_like(tensor)
+            tensor.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())  # as published weights are rounded
     model.save_pretrained(folder)
     return folder
 

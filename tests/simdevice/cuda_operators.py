@@ -50,6 +50,20 @@ with warnings.catch_warnings(action="ignore"):  # that the CPU's own kernels are
     _cuda_only("histc")(_histc)
 
 
+def _convolution_backward(grad, x, weight, stride, padding, dilation, transposed, output_padding, groups, mask):
+    sizes = [len(weight)], stride, padding, dilation, transposed, output_padding, groups
+    found = aten.convolution_backward(grad, x, weight, *sizes, mask)
+    return tuple(grad.new_empty(0) if each is None else each for each in found)
+
+
+# torch sends a convolution on a device that it does not know to these two.
+_cuda_only("convolution_overrideable")(aten.convolution.default)
+_cuda_only("convolution_backward_overrideable")(_convolution_backward)
+for _name in ("convolution_overrideable", "convolution_backward_overrideable"):
+    with warnings.catch_warnings(action="ignore"):
+        load().run_with_cpu_kernel(f"aten::{_name}")
+
+
 def _examples(q, starts, key_starts, longest, longest_key):
     """With the demands of CUDA's flash attention."""
     assert q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0 and starts.dtype == torch.int32

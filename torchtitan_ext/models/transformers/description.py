@@ -113,7 +113,7 @@ class Description:
                 )
 
     def _role(self, ours: str, theirs: str, module: nn.Module, leaf: str) -> Role:
-        if isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding) and leaf == "weight":
             return "embedding"
         if not ours.startswith(f"{BLOCKS}."):
             return "head" if ours == HEAD else "other"
@@ -142,7 +142,8 @@ class Description:
 
     def _stem_unit(self) -> UnitSpec:
         names = [HIDDEN, *(name for block in self.survey.blocks for name in block.inputs.values())]
-        multiplies = any(each.name.startswith(f"{STEM}.") and each.role != "embedding" for each in self.parameters)
+        own = (each for each in self.parameters if each.name.split(".")[0] in (EMBEDDING, STEM))
+        multiplies = any(each.role != "embedding" for each in own)  # a lookup alone needs no weights for its gradient
         return UnitSpec(
             "embedding",
             (EMBEDDING, STEM),
