@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 VOCAB_SIZE, LAYERS, WIDTH, HEADS, HEAD_WIDTH = 389, 4, 48, 4, 12
-MAX_PARAMETERS = 12_000_000  # some configs ignore small sizes
+MAX_PARAMETERS = 20_000_000  # some configs ignore small sizes
 
 # By a pattern of the setting's name. The first that matches holds.
 _SIZES: dict[str, Any] = {
@@ -48,6 +48,9 @@ _PARTICULARS: dict[str, dict[str, Any]] = {
     "gemma3n_text": _GEMMA_4,
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "stablelm": {"partial_rotary_factor": 0.5},
+    "kolibri1_1": {"head_dim": 16},
+    "zaya": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.7},
@@ -71,7 +74,7 @@ def _small_settings(default: Any) -> dict[str, Any]:
         if isinstance(inner := vars(default).get(name), transformers.PreTrainedConfig):
             small[name] = type(inner)(**_small_settings(inner))
         elif size is not ... and (isinstance(value, int | float) or (value is None and _needs_value(name, values))):
-            small[name] = size
+            small[name] = 0 if size == 0 and type(value) is int else size
         elif re.fullmatch(r".*token_(id|index)", name) and (isinstance(value, list) or (value or 0) >= VOCAB_SIZE):
             small[name] = 1 if name[:3] in ("bos", "eos", "pad") else VOCAB_SIZE - 1 - len(small) % 5
         elif name in ("rope_parameters", "rope_scaling") and "mrope_section" in (value or ()):
@@ -99,9 +102,9 @@ def save_tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
             raise ValueError(f"it keeps {numel:,} parameters")
     torch.manual_seed(0)
     model = auto_class(model_type).from_config(config, dtype=torch.float32)
-    for tensor in {each.data_ptr(): each for each in model.state_dict().values()}.values():
-        if tensor.is_floating_point():
-            tensor.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())  # as published weights are rounded
+    for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
+        if tensor.is_floating_point() and (tensor.requires_grad or tensor.ndim == 1):  # a larger buffer may be a mask
+            tensor.data.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())  # as published weights are rounded
     model.save_pretrained(folder)
     return folder
 
@@ -110,4 +113,8 @@ def load_model(folder: Path) -> Any:
     """On transformers' plainest code, as the oracle."""
     model_type = transformers.AutoConfig.from_pretrained(folder).model_type
     plain = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-    return auto_class(model_type).from_pretrained(folder, **plain)
+    model = auto_class(model_type).from_pretrained(folder, **plain)
+    with torch.device("meta"):  # loading forgets that a model freezes a weight, such as a table of sines
+        for name, parameter in type(model)(model.config).named_parameters():
+            model.get_parameter(name).requires_grad_(parameter.requires_grad)
+    return model

@@ -48,4 +48,4 @@ def test_the_gpu_benchmarks_main_job_and_kernels_run():
 
 def test_the_hosts_time_is_compared_with_the_peers():
     rows = succeeds("benchmarks/host_time.py", "--json", "--tiny", "--rounds=1")["rows"]
-    assert [row["target"] for row in rows] == [0.5, 0.7, 0.8] and all(row["over_peer"] > 0 for row in rows)
+    assert [row["target"] for row in rows] == [0.5, 0.7, 0.8, 0.8] and all(row["over_peer"] > 0 for row in rows)

@@ -46,6 +46,8 @@ SCENARIOS = {  # GPUs, GiB of each, GiB of the host
     "qwen3_32b_qlora_1x24gb": (1, 24, 32),
     "gemma3_27b_qlora_1x24gb": (1, 24, 32),
     "qwen2_5_72b_lora_2x24gb": (2, 24, 192),
+    "qwen3_5_27b_qlora_1x16gb": (1, 16, 32),
+    "gemma4_31b_qlora_1x24gb": (1, 24, 64),
 }
 
 

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from torchtitan_ext.errors import UserError, printable
@@ -28,12 +29,11 @@ def meta_model(args: TransformersArgs, dtype: torch.dtype) -> Any:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             model = _auto_class(config, settings).from_config(config, dtype=dtype, trust_remote_code=False)
         else:
-            check_trust(args.remote_code[0])
-            remote: dict[str, Any] = {"trust_remote_code": True, "code_revision": args.remote_code[1]}
-            config = transformers.AutoConfig.from_pretrained(
-                args.remote_code[0], revision=args.remote_code[1], **remote
-            )
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **remote)
+            location, revision = args.remote_code
+            check_trust(location)
+            config = transformers.AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=True)
+            own = get_class_from_dynamic_module(config.auto_map["AutoModelForCausalLM"], location, revision=revision)
+            model = cast(Any, own)._from_config(config, dtype=dtype)
         model.tie_weights()
     return model.eval()
 

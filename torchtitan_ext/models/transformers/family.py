@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.machine.collector import paused_gc
 from torchtitan_ext.models.args import TRANSFORMERS_FAMILY, ModelArgs
 from torchtitan_ext.models.chain import UnitSpec
 from torchtitan_ext.models.family import ModelFamily
@@ -62,6 +66,7 @@ class TransformersFamily(ModelFamily):
 
     def from_hf_config(self, config: Mapping[str, Any], location: tuple[str, str | None] = ("", None)) -> ModelArgs:
         """`location` is the folder or hub id, and the revision, in case the model's code is there."""
+        _import_quietly()
         from torchtitan_ext.models.transformers.build import is_known, transformers
         from torchtitan_ext.models.transformers.description import surveyed_args
 
@@ -126,7 +131,20 @@ class TransformersFamily(ModelFamily):
         return json.loads(cast(TransformersArgs, args).config_json)
 
 
+@functools.cache
+def _import_quietly() -> None:
+    """transformers imports torchao, which warns of each compiled kernel that it cannot load. None of them is used."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        with paused_gc():
+            importlib.import_module("transformers.modeling_utils")
+    finally:
+        logging.disable(disabled)
+
+
 def _described(args: ModelArgs) -> Description:
+    _import_quietly()
     from torchtitan_ext.models.transformers.description import describe
 
     return describe(cast(TransformersArgs, args))

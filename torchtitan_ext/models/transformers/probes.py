@@ -1,5 +1,6 @@
 """What one of transformers' modules computes, found by running a small copy of it. Its name counts for nothing."""
 
+from types import BuiltinFunctionType, FunctionType
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
+_SETTINGS = (int, float, str, FunctionType, BuiltinFunctionType)
 _answers: dict[Hashable, Any] = {}  # a model has many modules that are alike
 
 
@@ -74,7 +76,7 @@ def _probe_norm(module: nn.Module) -> Norm | None:
 
 def _probe_mlp(module: nn.Module) -> GatedMLP | None:
     linears: Any = {name: child for name, child in module.named_children() if type(child) is nn.Linear}
-    x = _random(2, 3, 4) * torch.tensor([0.1, 1, 1000]).unsqueeze(1)  # so that a clamp would show
+    x = _random(16, 3, 4) * torch.tensor([0.1, 1, 1000]).unsqueeze(1)  # so that a clamp would show
     for (gate, up, down), is_gelu in product(permutations(linears), (False, True)):
         if not linears[gate].weight.shape == linears[up].weight.shape == linears[down].weight.shape[::-1]:
             continue
@@ -99,7 +101,7 @@ def _linear_layout(module: nn.Module) -> str | None:
 
 def _once(probe: Callable[[nn.Module], T], module: nn.Module) -> T:
     settings = [
-        (type(each), *((name, value) for name, value in vars(each).items() if isinstance(value, int | float | str)))
+        (type(each), *((name, value) for name, value in vars(each).items() if isinstance(value, _SETTINGS)))
         for each in module.modules()
     ]
     key = probe, tuple(settings), tuple(_shapes(module).items())

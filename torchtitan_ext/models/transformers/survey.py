@@ -6,6 +6,7 @@ block, or what an earlier block has put in a container that they share.
 
 import functools
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack
@@ -26,6 +27,8 @@ from torchtitan_ext.models.transformers.tail import Recorder, Step
 
 SEQUENCES, TOKENS = 11, 19  # sizes that no model has, so that those two dimensions can be told from the others
 DTYPE = torch.bfloat16
+
+_OTHER_TOWER = re.compile("vis(ion|ual)|image|audio")
 
 Slot = int | str  # of an argument: its position, or its keyword
 
@@ -127,12 +130,17 @@ def arguments_by_slot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Slo
 
 
 def _block_list(model: Any) -> tuple[str, nn.ModuleList]:
-    """The list of modules that has the most parameters, within the language model."""
+    """The likeliest list of modules, and among those the one with the most parameters. The survey tells if it is."""
     paths = {module: path for path, module in model.named_modules()}
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+
+    def likelihood(modules: nn.ModuleList) -> tuple[bool, ...]:
+        return _has_submodules(modules), len(modules) == depth, not _OTHER_TOWER.search(paths[modules])
+
     for root in (model.get_decoder(), model):
         if lists := [each for each in root.modules() if isinstance(each, nn.ModuleList) and len(each)]:
-            largest = max(lists, key=lambda each: (_has_submodules(each), sum(p.numel() for p in each.parameters())))
-            return paths[largest], largest
+            found = max(lists, key=lambda each: (likelihood(each), sum(p.numel() for p in each.parameters())))
+            return paths[found], found
     raise UserError("it has no list of blocks")
 
 
