@@ -92,7 +92,7 @@ def replay(
             owner, _, leaf = value.path.rpartition(".")
             return getattr(model.get_submodule(owner), leaf)
         if isinstance(value, torch.Size):
-            return torch.Size(map(resolve, value))
+            return torch.Size(substitutes.get(size, size) for size in value)
         return substitutes.get(value, value) if type(value) in (int, torch.dtype, torch.device) else value
 
     for step in steps:
