@@ -7,7 +7,7 @@ import sys
 from tests import stubcuda
 from tests.support import REPOSITORY
 from tests.support.stub_runs import write_examples
-from torchtitan_ext.kernels.twins import TWINS
+from torchtitan_ext.kernels.twins import COMMON_TWINS
 
 TINY = ["--model.n_layers=2", "--model.dim=64", "--model.n_heads=4", "--model.n_kv_heads=2", "--model.ffn_dim=160"]
 TINY += ["--model.vocab_size=320", "--training.seq_len=64", "--training.local_batch_size=4", "--training.steps=2"]
@@ -29,7 +29,7 @@ def test_the_main_job_trains_on_every_card_and_then_generates(tmp_path):
     job = ["--training.enable_cpu_offload", "--lora.enable", "--lora.quantize_base=nf4", "--checkpoint.enable"]
     job += [f"--job.dump_folder={tmp_path}", "--metrics.log_freq=1"]
     log = succeeds("-m", "torchtitan_ext", "train", "debug_model", *TINY, *data, *job, cards=2)
-    assert "RTX 4090" in log and "step:  2" in log and all(twin in log for twin in TWINS)
+    assert "RTX 4090" in log and "step:  2" in log and all(twin in log for twin in COMMON_TWINS)
     succeeds("-m", "torchtitan_ext", "generate", tmp_path, "--prompt=Say a.", "--max-new-tokens=3")
 
 

@@ -17,7 +17,7 @@ from tests.support.settings import (
 )
 from tests.support.stub_runs import observe_each, on_cards, write_examples, write_pairs
 from tests.support.training import FP32, OFFLOAD, REFERENCE, STOCK
-from torchtitan_ext.kernels.twins import TWINS
+from torchtitan_ext.kernels.twins import COMMON_TWINS
 
 SMALL = {"model.n_layers": 2, "training.seq_len": 64, "training.loss_chunk_tokens": 128} | accumulating(1, 4)
 LORA = {"lora.enable": True}
@@ -50,7 +50,7 @@ def test_every_twin_is_used_and_float8_where_the_card_has_it(card, packed):
         "float8 by rows": FLOAT8 | OFFLOAD | {"quantize.linear.float8.recipe_name": "rowwise"},
     }
     observed = run(card, cases)
-    assert all(each.twins == set(TWINS) for each in observed.values())
+    assert all(each.twins == set(COMMON_TWINS) for each in observed.values())
     assert observed["full"].notices == []
     for name in ("float8", "float8 by rows"):
         has_float8 = card != "RTX 3090"

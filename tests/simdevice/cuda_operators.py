@@ -50,6 +50,20 @@ with warnings.catch_warnings(action="ignore"):  # that the CPU's own kernels are
     _cuda_only("histc")(_histc)
 
 
+def _convolution_backward(grad, x, weight, stride, padding, dilation, transposed, output_padding, groups, mask):
+    sizes = [len(weight)], stride, padding, dilation, transposed, output_padding, groups
+    found = aten.convolution_backward(grad, x, weight, *sizes, mask)
+    return tuple(grad.new_empty(0) if each is None else each for each in found)
+
+
+# torch sends a convolution on a device that it does not know to these two.
+_cuda_only("convolution_overrideable")(aten.convolution.default)
+_cuda_only("convolution_backward_overrideable")(_convolution_backward)
+for _name in ("convolution_overrideable", "convolution_backward_overrideable"):
+    with warnings.catch_warnings(action="ignore"):
+        load().run_with_cpu_kernel(f"aten::{_name}")
+
+
 def _examples(q, starts, key_starts, longest, longest_key):
     """With the demands of CUDA's flash attention."""
     assert q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0 and starts.dtype == torch.int32
@@ -107,12 +121,12 @@ def _flash_backward(
 FORMULAS = {}  # a test may plant a wrong one
 
 
-def _stands_in(formula):
+def _stands_in(formula, is_interpretable=True):
     name = formula.__name__
     FORMULAS[name] = formula
 
     def kernel(*arguments):
-        if os.environ.get("TRITON_INTERPRET") != "1":
+        if os.environ.get("TRITON_INTERPRET") != "1" or not is_interpretable:
             return FORMULAS[name](*arguments)
         from torchtitan_ext.kernels.operators import BODIES
 
@@ -196,6 +210,59 @@ def logits_to_gradient(logits, labels, first_id, log_normalizer, scale):
 def dequantize_nf4(codes, scales, level_pairs, columns, dtype):
     blocks = level_pairs[codes.int()].view(*scales.shape, -1) * scales.unsqueeze(-1)
     return blocks.flatten(1)[:, :columns].to(dtype).contiguous()
+
+
+# Below a dispatch mode, `torch.func.vjp` works only with the dispatcher's keys put back as they are here.
+_with_autograd = functools.partial(
+    torch._C._ForceDispatchKeyGuard,
+    torch._C._dispatch_tls_local_include_set(),
+    torch._C._dispatch_tls_local_exclude_set(),
+)
+
+
+def _earlier_rows(x, taps, positions):
+    """(batch, tokens, channels, taps): what each token sees, with zeros for another example's."""
+    places = torch.arange(x.shape[1]).expand(x.shape[:2])
+    starts = 0 if positions is None else torch.where(positions == 0, places, 0).cummax(1).values
+    is_seen = torch.arange(taps - 1, -1, -1) <= (places - starts)[..., None, None]
+    return torch.where(is_seen, F.pad(x, (0, 0, taps - 1, 0)).unfold(1, taps, 1), 0)
+
+
+@_stands_in
+def short_conv(x, weight, positions):
+    return _like(x, F.silu((_earlier_rows(x.float(), weight.shape[1], positions) * weight).sum(-1)))
+
+
+@_stands_in
+def short_conv_backward(grad, x, weight, positions, trains_weight):
+    from torchtitan_ext.kernels.short_conv import ROWS_PER_PARTIAL_SUM
+
+    with _with_autograd():
+        seen, pull_back = torch.func.vjp(lambda x: _earlier_rows(x, weight.shape[1], positions), x.float())
+        total_grad = aten.silu_backward(grad.float(), (seen * weight).sum(-1)).unsqueeze(-1)
+        (x_grad,) = pull_back(total_grad * weight)
+    rows = (total_grad * seen).mT.flatten(0, 1)[: None if trains_weight else 0]
+    rows = F.pad(rows, (0, 0, 0, 0, 0, -len(rows) % ROWS_PER_PARTIAL_SUM))
+    partial_sums = rows.reshape(-1, ROWS_PER_PARTIAL_SUM, *rows.shape[1:]).sum(1)
+    return _like(x, x_grad), partial_sums.contiguous()
+
+
+@functools.partial(_stands_in, is_interpretable=False)
+def chunked_delta_rule(q, k, v, log_decay, beta, positions):
+    """Only backward reads the second and third results, so the decay goes to it as it came."""
+    from torchtitan_ext.nn.delta_rule import CHUNK_TOKENS, plain_forward
+
+    assert q.dtype == k.dtype == v.dtype == torch.bfloat16 and log_decay.dtype == torch.float32
+    out = plain_forward(q, k, v, log_decay, beta, positions)
+    return out, log_decay.clone(memory_format=torch.contiguous_format), k.new_zeros(*beta.shape, CHUNK_TOKENS)
+
+
+@functools.partial(_stands_in, is_interpretable=False)
+def chunked_delta_rule_backward(q, k, v, log_decay, beta, inverses, grad, positions):
+    from torchtitan_ext.nn.delta_rule import plain_backward
+
+    with _with_autograd():
+        return plain_backward(q, k, v, log_decay, beta, grad, positions)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from unittest.mock import patch
 # Triton decides as it is imported whether it interprets, and torch._dynamo imports it.
 if os.environ.get("TESTS_ON_GPU") != "1":
     with suppress(ImportError), patch.dict(os.environ, TRITON_INTERPRET="1"):
-        from torchtitan_ext.kernels.triton import adam, loss, nf4, norm, rope, swiglu  # noqa: F401
+        from torchtitan_ext.kernels.triton import adam, loss, nf4, norm, rope, short_conv, swiglu  # noqa: F401
 
 import torch
 import torch._dynamo

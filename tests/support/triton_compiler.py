@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
 
 from torchtitan_ext.kernels import triton as sources
-from torchtitan_ext.kernels.twins import using_twins, wanted_twins
+from torchtitan_ext.kernels.twins import TWINS, using_twins, wanted_twins
 from torchtitan_ext.training.selfcheck.cases import CASES, Draw, Sizes
 
 LLAMA_8B = {"dim": 4096, "ffn_dim": 14336, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128, "vocab_size": 128256}
@@ -42,7 +42,7 @@ def main(capability):
 
     def compiled_by(dtype, **sizes):
         known, cpu = set(binaries), torch.device("cpu")
-        for twin in wanted_twins("triton", "cpu"):
+        for twin in wanted_twins("triton", "cpu", TWINS):
             with using_twins([twin], cpu):
                 CASES[twin](Draw(cpu, dtype), Sizes(**sizes))
         return [

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan_ext.kernels.examples import example_starts
 from torchtitan_ext.kernels.flash_workspace import FlashBackward
 from torchtitan_ext.kernels.operators import operator
 from torchtitan_ext.machine.device import multiprocessor_count, upload
@@ -21,13 +22,6 @@ aten = torch.ops.aten
 
 def flash_attention_takes(dtype: torch.dtype, head_dim: int) -> bool:
     return dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= 256
-
-
-def _starts(q: Tensor, positions: Tensor | None) -> tuple[int, ...]:
-    """Where each example begins among all the tokens, and then where the last one ends."""
-    is_start = np.zeros(q.shape[:2], dtype=bool) if positions is None else positions.numpy() == 0
-    is_start[:, 0] = True
-    return *np.flatnonzero(is_start).tolist(), is_start.size
 
 
 # Every block asks these two again, for each of the micro-batches that go together.
@@ -61,7 +55,7 @@ def _varlen_attention(
     """The result, and the log-sum-exp of each query's scores, which spares backward the forward pass."""
     flat = (x.flatten(0, 1).contiguous() for x in (q, k, v))
     out, logsumexp, *_ = aten._flash_attention_forward(
-        *flat, *_boundaries(_starts(q, positions), q.device), return_debug_mask=False, **_options(window, scale)
+        *flat, *_boundaries(example_starts(q, positions), q.device), return_debug_mask=False, **_options(window, scale)
     )
     return out.view(q.shape), logsumexp
 
@@ -77,7 +71,7 @@ def _varlen_attention_backward(
     options = _options(window, scale) | {"rng_state": unread, "unused": unread}
     multiprocessors = multiprocessor_count(q.device) if torch.are_deterministic_algorithms_enabled() else 0
     sizes = FlashBackward(q.shape[2], k.shape[2], q.shape[3], multiprocessors or 0)
-    groups = _groups(_starts(q, positions), len(q), sizes)
+    groups = _groups(example_starts(q, positions), len(q), sizes)
 
     def gradients_of(starts: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         tokens = slice(starts[0], starts[-1])

@@ -1,8 +1,27 @@
 """The sizes at which a model calls the fused kernels. Imports no torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from torchtitan_ext.kernels.twins import COMMON_TWINS, TWINS, Twin
 from torchtitan_ext.models.args import ModelArgs
+
+
+@dataclass(frozen=True)
+class DeltaNetSizes:
+    key_heads: int = 2
+    key_dim: int = 32
+    value_heads: int = 4
+    value_dim: int = 16
+    conv_taps: int = 4
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,7 @@ class Sizes:
     zero_centered_norms: bool = False
     has_window: bool = False
     attention_scale: float | None = None
+    delta_net: DeltaNetSizes | None = None
 
     @classmethod
     def of(cls, model: ModelArgs, tensor_ranks: int = 1, logits_ranks: int = 1) -> "Sizes":
@@ -38,3 +58,8 @@ class Sizes:
             has_window=any(model.window_pattern),
             attention_scale=model.attention_scale,
         )
+
+
+def twins_for(kinds: Iterable[Sizes]) -> tuple[Twin, ...]:
+    """Those that a model of these sizes has a use for."""
+    return TWINS if any(sizes.delta_net for sizes in kinds) else COMMON_TWINS

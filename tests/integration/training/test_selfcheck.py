@@ -23,7 +23,7 @@ from tests.support.training import (
 )
 from torchtitan_ext.cli.doctor import checks
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.kernels.twins import TWINS, uses_twin, using_twins
+from torchtitan_ext.kernels.twins import COMMON_TWINS, TWINS, uses_twin, using_twins
 from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.plan import make_plan
@@ -44,7 +44,7 @@ def _train_with_a_wrong_twin_on_the_last_rank(values):
     if dist.get_rank() == dist.get_world_size() - 1:
         plant_a_wrong_swiglu()
     with tiny_trainer(values, checks_twins=True) as trainer:
-        unused = [twin for twin in TWINS if not uses_twin(twin, trainer.world.device)]
+        unused = [twin for twin in COMMON_TWINS if not uses_twin(twin, trainer.world.device)]
     return unused, train_on_rank(values, checks_twins=True)
 
 
@@ -135,7 +135,7 @@ def _doctor_before_and_after_a_fault():
 
 def test_doctor_shows_the_result():
     ((before, after),) = on_ranks(1, _doctor_before_and_after_a_fault, device="sim")
-    assert before.ok and before.finding == f"{', '.join(TWINS)} match their references"
+    assert before.ok and before.finding == f"{', '.join(COMMON_TWINS)} match their references"
     assert not after.ok and after.finding.startswith("rope, norm") and "swiglu is wrong" in after.finding
 
 

@@ -80,6 +80,7 @@ class CpuKernelCall {
   at::Tensor tensor_to_host(const at::Tensor& tensor, const c10::Argument& argument) {
     const bool writes = argument.alias_info() && argument.alias_info()->isWrite();
     if (!tensor.defined() || (tensor.is_cpu() && tensor.dim() == 0 && !writes)) return tensor;
+    if (tensor.is_cpu() && argument.name() == "positions") return tensor;  // our operators read them on the host
     TORCH_CHECK(tensor.device() == device_,
                 "Expected all tensors to be on the same device, but found at least two devices, ", device_, " and ",
                 tensor.device(), "! (when checking argument ", argument.name(), " of ", name_, ")");

@@ -16,7 +16,7 @@ from torchtitan_ext.config.load import config_from_values, with_values
 from torchtitan_ext.distributed.world import process_group
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.extensions import BUILT_IN
-from torchtitan_ext.kernels.twins import wanted_twins
+from torchtitan_ext.kernels.twins import is_interpreted, wanted_twins
 from torchtitan_ext.launch.launcher import launch
 from torchtitan_ext.launch.training import PlannedTrainer
 from torchtitan_ext.machine import host
@@ -26,7 +26,7 @@ from torchtitan_ext.machine.sizes import format_size
 from torchtitan_ext.planner.rates import Rates, save_rates
 from torchtitan_ext.training.run import open_run
 from torchtitan_ext.training.selfcheck.cases import Sizes
-from torchtitan_ext.training.selfcheck.choice import describe_faults, find_faults, is_interpreted
+from torchtitan_ext.training.selfcheck.choice import describe_faults, find_faults
 
 PROBE_SECONDS = 30
 

@@ -8,14 +8,16 @@ from torch import Tensor, nn
 from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.kernels.twins import Twin, uses_twin
-from torchtitan_ext.models.kernel_sizes import Sizes
+from torchtitan_ext.models.kernel_sizes import DeltaNetSizes, Sizes
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.cross_entropy import cross_entropy_in_place
+from torchtitan_ext.nn.delta_rule import gated_delta_rule
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
 from torchtitan_ext.nn.norm import ZeroCenteredRMSNorm, add_and_normalize, normalize
 from torchtitan_ext.nn.projection import project
 from torchtitan_ext.nn.rope import rotate
+from torchtitan_ext.nn.short_conv import short_conv
 from torchtitan_ext.nn.swiglu import swiglu
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Format, Split
@@ -165,14 +167,36 @@ def _gradient_sum(draw: Draw, sizes: Sizes) -> Results:
     return results
 
 
+def _packed_positions(sequences: int, tokens: int) -> Tensor:
+    longest = tokens - 1 - 3 * torch.arange(sequences).unsqueeze(1) % (tokens - 1)
+    return torch.arange(tokens) % longest
+
+
 def _packed_attention(draw: Draw, sizes: Sizes) -> Results:
     q, k, v = (_heads(draw, sizes, count) for count in (sizes.n_heads, sizes.n_kv_heads, sizes.n_kv_heads))
-    longest = sizes.tokens - 1 - 3 * torch.arange(sizes.sequences).unsqueeze(1) % (sizes.tokens - 1)
-    positions = torch.arange(sizes.tokens) % longest
+    positions = _packed_positions(sizes.sequences, sizes.tokens)
     forms = [(positions, None), (positions, 4), (None, 4)] if sizes.has_window else [(positions, None)]
     return draw.with_gradients(
         [causal_attention(q, k, v, *form, sizes.attention_scale) for form in forms], q=q, k=k, v=v
     )
+
+
+def _short_conv(draw: Draw, sizes: Sizes) -> Results:
+    net, tokens = sizes.delta_net or DeltaNetSizes(), 3 * sizes.tokens  # so that rows see those of another tile
+    channels, positions = 2 * net.key_width + net.value_width, _packed_positions(sizes.sequences, tokens)
+    x, weight = draw.leaf(sizes.sequences, tokens, channels), draw.leaf(channels, net.conv_taps)
+    return draw.with_gradients([short_conv(x, weight, positions), short_conv(x, weight.detach())], x=x, weight=weight)
+
+
+def _gated_delta_rule(draw: Draw, sizes: Sizes) -> Results:
+    """On many chunks, which pass a state on. fla tunes its kernels on their first call, which is this one."""
+    net, shape = sizes.delta_net or DeltaNetSizes(), (sizes.sequences, 47 * sizes.tokens)
+    q, k = (draw.leaf(*shape, net.key_heads, net.key_dim) for _ in range(2))
+    v = draw.leaf(*shape, net.value_heads, net.value_dim)
+    decay, beta = (draw.leaf(*shape, net.value_heads) for _ in range(2))
+    log_decay = -0.02 * decay.float().exp()  # slow enough that a state outlasts its chunk
+    out = gated_delta_rule(q, k, v, log_decay, beta.sigmoid(), _packed_positions(*shape))
+    return draw.with_gradients([out], q=q, k=k, v=v, decay=decay, beta=beta)
 
 
 CASES: dict[Twin, Callable[[Draw, Sizes], Results]] = {
@@ -185,4 +209,6 @@ CASES: dict[Twin, Callable[[Draw, Sizes], Results]] = {
     "projection": _projection,
     "gradient_sum": _gradient_sum,
     "packed_attention": _packed_attention,
+    "short_conv": _short_conv,
+    "gated_delta_rule": _gated_delta_rule,
 }

@@ -1,7 +1,6 @@
 """The twins that a run uses: those that it wants, and that work on every rank."""
 
 import logging
-import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,11 +11,12 @@ import torch.distributed as dist
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.kernels.twins import Twin, wanted_twins
+from torchtitan_ext.kernels.delta_rule import fla_takes
+from torchtitan_ext.kernels.twins import Twin, is_interpreted, wanted_twins
 from torchtitan_ext.machine.device import take_memory_peaks
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import family_named
-from torchtitan_ext.models.kernel_sizes import Sizes
+from torchtitan_ext.models.kernel_sizes import Sizes, twins_for
 from torchtitan_ext.training.selfcheck.comparison import find_fault
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,9 @@ logger = logging.getLogger(__name__)
 REQUIREMENTS = (
     "The fused kernels need a GPU of SM 8.0 or later, Triton (pip install triton), a C compiler and Python's headers "
     "(apt install gcc python3-dev)."
+)
+FLA_REQUIREMENTS = (
+    "gated_delta_rule needs fla-core 0.6 (pip install 'fla-core>=0.6.2,<0.7'), and on Hopper Triton 3.7.1 or later."
 )
 
 _failed: set[Twin] = set()
@@ -37,7 +40,7 @@ def twins_that_failed() -> frozenset[str]:
 def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
     backend, device, started = config.kernels.backend, world.device, time.perf_counter()
     _failed.clear()
-    if not (wanted := wanted_twins(backend, device.type)):
+    if not wanted_twins(backend, device.type):
         return []
     if device.type == "cpu" and not is_interpreted():
         raise UserError(
@@ -46,10 +49,18 @@ def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
         )
     tensor_ranks = world.layout.tensor
     logits_ranks = 1 if config.parallelism.disable_loss_parallel else tensor_ranks
+    kinds = family_named(model.family).kernel_sizes(model, tensor_ranks, logits_ranks)
+    wanted, dtype_name = wanted_twins(backend, device.type, twins_for(kinds)), config.training.mixed_precision_param
+    if not all(fla_takes(getattr(torch, dtype_name), each.delta_net.key_dim) for each in kinds if each.delta_net):
+        wanted = [twin for twin in wanted if twin != "gated_delta_rule"]
+    if "gated_delta_rule" in wanted:
+        logger.info(
+            "Compiling fla-core's kernels for gated_delta_rule, which may take about two minutes the first time"
+        )
     own: dict[Twin, str] = {}
-    for sizes in family_named(model.family).kernel_sizes(model, tensor_ranks, logits_ranks):
+    for sizes in kinds:
         passing = [twin for twin in wanted if twin not in own]
-        own |= find_faults(passing, device, config.training.mixed_precision_param, sizes)
+        own |= find_faults(passing, device, dtype_name, sizes)
     by_rank: list[dict[Twin, str]] = [{}] * world.layout.ranks
     dist.all_gather_object(by_rank, own)
     faults = {twin: fault for found in reversed(by_rank) for twin, fault in found.items()}
@@ -72,10 +83,6 @@ def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
     return chosen
 
 
-def is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 def find_faults(twins: list[Twin], device: torch.device, dtype_name: str, sizes: Sizes) -> dict[Twin, str]:
     found = {twin: find_fault(twin, device, getattr(torch, dtype_name), sizes) for twin in twins}
     return {twin: fault for twin, fault in found.items() if fault is not None}
@@ -87,4 +94,6 @@ def describe_faults(faults: Mapping[Twin, str]) -> str:
     for twin, fault in faults.items():
         alike[fault].append(twin)
     clauses = "; ".join(f"the kernel for {', '.join(twins)} {fault}" for fault, twins in alike.items())
-    return f"{clauses}. {REQUIREMENTS}" if any(fault.startswith("cannot") for fault in alike) else f"{clauses}."
+    fixes = [FLA_REQUIREMENTS] if "gated_delta_rule" in faults else []
+    fixes += [REQUIREMENTS] if any(fault.startswith("cannot") for fault in alike) else []
+    return " ".join([f"{clauses}.", *fixes])

@@ -14,6 +14,9 @@ logger = logging.getLogger(__name__)
 # Wider than the tests' bounds: these samples are small, and a false alarm would cost a whole run its speed.
 _TIMES_THE_REFERENCE = 1.5
 _FP32_ERROR, _COARSE_ERROR = 1e-4, 5e-3
+# fla rounds the state and each chunk's solution to bf16, where the reference rounds only its results. That comes
+# to about 5e-3, by tests/support/interpreted_fla.py.
+_FLA_ERROR = 1e-2
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ def find_fault(twin: Twin, device: torch.device, dtype: torch.dtype, sizes: Size
         lines = str(failure).strip().splitlines()
         return f"cannot run ({type(failure).__name__}: {lines[0].rstrip('.')[:200] if lines else 'no message'})"
     for name, error in errors.items():
-        allowed = _TIMES_THE_REFERENCE * error.reference + (_COARSE_ERROR if name == COARSE_RESULT else _FP32_ERROR)
+        margin = _FLA_ERROR if twin == "gated_delta_rule" else _COARSE_ERROR if name == COARSE_RESULT else _FP32_ERROR
+        allowed = _TIMES_THE_REFERENCE * error.reference + margin
         if not error.twin <= allowed:  # NaN too
             return f"is wrong ({name} is off by {error.twin:.0e}, where rounding allows {allowed:.0e})"
     return None
