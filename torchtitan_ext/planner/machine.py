@@ -45,7 +45,7 @@ _ECC_CARDS = ("T4", "A10", "A10G", "A40", "L4", "L40", "L40S")
 
 # It has a process of its own, so that the launcher loads neither torch nor CUDA.
 _PROBE = """
-import json, os, sys, torch
+import importlib.util, json, os, sys, torch
 from torchtitan_ext.machine.device import capacity_bytes, device_name, has_bf16_units, has_float8_matmul, select_device
 from torchtitan_ext.machine.device import device_architecture, multiprocessor_count
 from torchtitan_ext.kernels.twins import wanted_twins
@@ -53,6 +53,10 @@ device, failed = select_device(sys.argv[1], 0), []
 if twins := wanted_twins("auto", device.type):
     from torchtitan_ext.training.selfcheck.choice import Sizes, find_faults
     failed = list(find_faults(twins, device, "bfloat16", Sizes()))
+    # The twins of a delta net take minutes to try. They need Triton, as swiglu does.
+    failed += ["short_conv"] if "swiglu" in failed else []
+    if "swiglu" in failed or not importlib.util.find_spec("fla"):
+        failed.append("gated_delta_rule")
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()
 facts = device_name(device), capacity_bytes(device), has_float8_matmul(device), failed, has_bf16_units(device)
 print(json.dumps([count, *facts, device_architecture(device), multiprocessor_count(device)]), flush=True)

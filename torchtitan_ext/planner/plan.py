@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan_ext.machine.sizes import format_size
+from torchtitan_ext.models.families import family_named
+from torchtitan_ext.models.kernel_sizes import twins_for
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.memory.extrapolation import as_built, rank_timeline
@@ -179,8 +181,9 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
     config, strategy = work.config, work.strategy
     if machine.gpu is None:
         yield "With no GPU, everything is in host memory. To plan for GPUs, add --gpu NAME or --gpu-memory SIZE."
-    if machine.gpu and machine.gpu.failed_twins and config.kernels.backend != "reference":
-        failed = ", ".join(sorted(machine.gpu.failed_twins))
+    twins = twins_for(family_named(work.model.family).kernel_sizes(work.model, 1, 1))
+    failed = ", ".join(sorted(machine.gpu.failed_twins.intersection(twins))) if machine.gpu else ""
+    if failed and config.kernels.backend != "reference":
         outcome = "are planned as plain PyTorch" if config.kernels.backend == "auto" else "will stop the run"
         yield f"The kernels for {failed} fail on this GPU, and {outcome}. `torchtitan-ext doctor` says why."
     if machine.gpu and not machine.gpu.has_bf16 and work.compute_bytes == 2:

@@ -29,11 +29,11 @@ from torchtitan_ext.engine.fast.engine import FastEngine
 from torchtitan_ext.extension import is_outside
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.kernels.operators import BODIES
-from torchtitan_ext.kernels.twins import using_twins, wanted_twins
+from torchtitan_ext.kernels.twins import TWINS, using_twins, wanted_twins
 from torchtitan_ext.machine.resources import using_resources
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.transformers.family import trust_remote_code
-from torchtitan_ext.nn import attention
+from torchtitan_ext.nn import attention, delta_rule
 from torchtitan_ext.optim.state import FIELDS
 from torchtitan_ext.planner.inventory import Inventory
 from torchtitan_ext.planner.memory.timeline import Job, Timeline
@@ -57,9 +57,10 @@ class DryRun:
     ) -> None:
         self._kernels = internals.install_device()
         internals.tell_meshes_apart()
-        packed = (attention.packed_attention, attention._packed_attention_backward)
+        references = [attention.packed_attention, attention._packed_attention_backward]
+        references += [delta_rule.plain_delta_rule, delta_rule.plain_delta_rule_backward]
         linear = torch.ops.torchtitan_ext.linear_with_adapter.default
-        opened = dict(map(internals.body_of, packed)) | {linear: BODIES[linear]}
+        opened = dict(map(internals.body_of, references)) | {linear: BODIES[linear]}
         self._tracing, self._resources = tracing(opened), resources
         self._world: World | None = None
         torch.autograd.set_multithreading_enabled(False)
@@ -110,7 +111,7 @@ class DryRun:
         plain_spec(job.model)  # a family may run a model to describe it, which must not be traced
         ledger = self._tracing.ledger = Ledger()
         self._tracing.workspaces = Workspaces(job.multiprocessors if config.job.deterministic else 0)
-        twins = [t for t in wanted_twins(config.kernels.backend, world.device.type) if t not in job.failed_twins]
+        twins = [t for t in wanted_twins(config.kernels.backend, world.device.type, TWINS) if t not in job.failed_twins]
         with (
             using_resources(self._resources(job, ledger)),
             using_twins(twins, world.device),

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_ext.kernels import attention  # noqa: F401 - registers its operators
+from torchtitan_ext.kernels import attention, delta_rule  # noqa: F401 - they register their operators
+from torchtitan_ext.kernels.delta_workspace import DeltaWorkspace
 from torchtitan_ext.kernels.flash_workspace import FlashBackward
 
 _UNSORTED_EMBEDDING_TOKENS = 3072  # up to here, the gradient is summed in place
@@ -20,6 +21,8 @@ class Workspaces:
         self._formulas: dict[Any, Callable[..., int]] = {
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default: self._attention,
             torch.ops.torchtitan_ext.varlen_attention_backward.default: self._packed_attention,
+            torch.ops.torchtitan_ext.chunked_delta_rule.default: _delta_rule,
+            torch.ops.torchtitan_ext.chunked_delta_rule_backward.default: _delta_rule_backward,
             torch.ops.aten.embedding_dense_backward.default: _embedding,
         }
 
@@ -37,6 +40,14 @@ class Workspaces:
     def _packed_attention(self, grad: Tensor, q: Tensor, k: Tensor, *_: Any) -> int:
         sequences, seq_len, heads, head_dim = q.shape
         return FlashBackward(heads, k.shape[2], head_dim, self._multiprocessors).budget_bytes(sequences, seq_len)
+
+
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> int:
+    return DeltaWorkspace.of(k.shape, v.shape).forward_bytes()
+
+
+def _delta_rule_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> int:
+    return DeltaWorkspace.of(k.shape, v.shape).backward_bytes()
 
 
 def _embedding(grad: Tensor, token_ids: Tensor, vocab_size: int, *_: Any) -> int:
