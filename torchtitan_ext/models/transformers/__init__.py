@@ -6,6 +6,7 @@
     tail.py       replays what the model does after its last block, on a chunk of tokens
     interfaces.py our attention and experts, behind transformers' interfaces for them
     twins.py      fused norms, MLPs and projections, for the modules that a probe shows to compute the same
+    gated_delta_net.py  the same for Qwen3.5's linear attention, which also gets the examples' boundaries
     check.py      at the start of a run, holds each unit against the model's own forward, and probes packing
 
 Only `family.py` may be imported by a run that does not need transformers.

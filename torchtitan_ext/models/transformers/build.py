@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ def meta_model(args: TransformersArgs, dtype: torch.dtype) -> Any:
             with tempfile.TemporaryDirectory() as folder:  # it mends old and odd settings only as it reads a file
                 Path(folder, "config.json").write_text(args.config_json)
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            model = _auto_class(config, settings).from_config(config, dtype=dtype, trust_remote_code=False)
+            with without_fla():
+                model = _auto_class(config, settings).from_config(config, dtype=dtype, trust_remote_code=False)
         else:
             check_trust(args.remote_code[0])
             remote: dict[str, Any] = {"trust_remote_code": True, "code_revision": args.remote_code[1]}
@@ -51,6 +53,21 @@ def _auto_class(config: Any, settings: dict[str, Any]) -> Any:
     if not is_causal:
         raise UserError(f"transformers has no causal language model of the type {config.model_type!r}")
     return transformers.AutoModelForCausalLM
+
+
+@contextmanager
+def without_fla() -> Iterator[None]:
+    """A model's code takes fla's kernels for good if it can import them as it is itself imported.
+
+    They would then run unchecked and unplanned, whatever `kernels.backend` says, and fail the run where they fail.
+    """
+    modules: dict[str, Any] = sys.modules
+    imported, modules["fla"] = {"fla": modules["fla"]} if "fla" in modules else {}, None
+    try:
+        yield
+    finally:
+        del modules["fla"]
+        modules.update(imported)
 
 
 def compute_buffers(model: Any, modules: list[nn.Module]) -> None:

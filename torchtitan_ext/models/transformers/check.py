@@ -167,3 +167,5 @@ class _Check:
     def _choose(self, is_ours: bool) -> None:
         name = OURS if is_ours else "eager"
         choose_implementations(self._configs, None if self._survey.own_attention else name, name)
+        for block in self._model.layers:
+            vars(block)["packing"].runs_own_code = not is_ours

@@ -20,6 +20,7 @@ from torchtitan_ext.models.chain import BLOCKS, EMBEDDING, HEAD, HIDDEN, LOGITS,
 from torchtitan_ext.models.kernel_sizes import Sizes
 from torchtitan_ext.models.spec import ParameterSpec, Role
 from torchtitan_ext.models.transformers.family import TransformersArgs
+from torchtitan_ext.models.transformers.gated_delta_net import probe_delta_net
 from torchtitan_ext.models.transformers.probes import is_transposed_linear, probe_mlp, probe_norm, works_as_linear
 from torchtitan_ext.models.transformers.survey import BlockSurvey, Survey, survey_of
 
@@ -184,12 +185,14 @@ class Description:
         """One for each kind of attention. A part that the model lacks is checked at a small size."""
         modules = [module for _, _, module in self.modules(self.survey.model)]
         norms, mlps = list(filter(None, map(probe_norm, modules))), list(filter(None, map(probe_mlp, modules)))
+        delta_nets = list(filter(None, map(probe_delta_net, modules)))
         sizes = Sizes(
             dim=max((norm.width for norm in norms), default=Sizes.dim),
             ffn_dim=max((mlp.width for mlp in mlps), default=Sizes.ffn_dim),
             vocab_size=self.args.vocab_size,
             is_gelu=any(mlp.is_gelu for mlp in mlps),
             zero_centered_norms=any(norm.is_zero_centered for norm in norms),
+            delta_net=delta_nets[0].sizes if delta_nets else None,
         )
         kinds = [
             replace(

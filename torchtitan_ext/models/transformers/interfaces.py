@@ -53,6 +53,7 @@ class Packing:
     """Each block has one, by which it tells its modules the positions of the micro-batch that it is given."""
 
     host_positions: Tensor | None = None
+    runs_own_code: bool = False  # while the check runs the model's own forward
 
 
 def _pattern(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Pattern:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.transformers.build import compute_buffers, meta_model
 from torchtitan_ext.models.transformers.description import Description
+from torchtitan_ext.models.transformers.gated_delta_net import PackedDeltaNet, probe_delta_net
 from torchtitan_ext.models.transformers.interfaces import OURS, Packing, choose_implementations, configs_of
 from torchtitan_ext.models.transformers.probes import probe_mlp, probe_norm
 from torchtitan_ext.models.transformers.survey import DTYPE, BlockSurvey, Form, Slot
@@ -157,6 +158,8 @@ class TransformersDecoder(Decoder):
                 module.attention_use = twin.attention_use
             if found := probe_norm(twin) or probe_mlp(twin):
                 mix_in(module, FusedNorm if probe_norm(twin) else FusedMLP, probed=found)
+            if delta_net := probe_delta_net(twin):
+                mix_in(module, PackedDeltaNet, probed=delta_net)
         for block in cast(Sequence[Block], self.layers):
             for module in block.own.modules():
                 vars(module)["packing"] = block.packing
@@ -174,7 +177,7 @@ class TransformersDecoder(Decoder):
         for paths in groups:
             owners = [self.own.get_submodule(path.rpartition(".")[0]) for path in paths]
             layers = [self.own.get_submodule(path) for path in paths]
-            if all(map(can_fuse_layer, layers)) and not any(isinstance(each, FusedMLP) for each in owners):
+            if all(map(can_fuse_layer, layers)) and not any(isinstance(o, FusedMLP | PackedDeltaNet) for o in owners):
                 shared = SharedInput(layers)
                 for layer in layers:
                     mix_in(layer, FusedLinear, shared_input=shared)

@@ -36,7 +36,7 @@ def probe_norm(module: nn.Module) -> Norm | None:
     """Whether it is an RMSNorm over the last dimension, and which."""
     if list(_shapes(module)) != ["weight"] or len(_shapes(module)["weight"]) != 1:
         return None
-    return _once(_probe_norm, module)
+    return once(_probe_norm, module)
 
 
 def probe_mlp(module: nn.Module) -> GatedMLP | None:
@@ -44,11 +44,11 @@ def probe_mlp(module: nn.Module) -> GatedMLP | None:
     has_three = sum(type(child) is nn.Linear for child in module.children()) == 3
     if not has_three or any(name.count(".") != 1 for name in _shapes(module)):
         return None
-    return _once(_probe_mlp, module)
+    return once(_probe_mlp, module)
 
 
 def works_as_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or (isinstance(module, nn.Linear) and _once(_linear_layout, module) == "out, in")
+    return type(module) is nn.Linear or (isinstance(module, nn.Linear) and once(_linear_layout, module) == "out, in")
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -57,17 +57,17 @@ def is_transposed_linear(module: nn.Module) -> bool:
     is_candidate = (
         list(shapes) == ["weight", "bias"] and len(shapes["weight"]) == 2 and not isinstance(module, nn.Linear)
     )
-    return is_candidate and _once(_linear_layout, module) == "in, out"
+    return is_candidate and once(_linear_layout, module) == "in, out"
 
 
 def _probe_norm(module: nn.Module) -> Norm | None:
     (width,) = _shapes(module)["weight"]
     weight, x = _random(width), _random(2, 3, width) * torch.tensor([1e-4, 1e-2, 10]).unsqueeze(1)  # so that eps counts
-    found = _run(_copy_with(module, {"weight": weight}), x)
+    found = _run(copy_with(module, {"weight": weight}), x)
     for eps, is_zero_centered in product(
         (each for each in vars(module).values() if type(each) is float), (False, True)
     ):
-        if _is_close(found, F.rms_norm(x, (width,), weight + is_zero_centered, eps)):
+        if is_close(found, F.rms_norm(x, (width,), weight + is_zero_centered, eps)):
             return Norm(width, eps, is_zero_centered)
     return None
 
@@ -79,9 +79,9 @@ def _probe_mlp(module: nn.Module) -> GatedMLP | None:
         if not linears[gate].weight.shape == linears[up].weight.shape == linears[down].weight.shape[::-1]:
             continue
         weights = dict(zip((gate, up, down), (_random(6, 4), _random(7, 4)[1:], _random(4, 6)), strict=True))
-        layers = {name: _copy_with(linears[name], {"weight": weight, "bias": None}) for name, weight in weights.items()}
+        layers = {name: copy_with(linears[name], {"weight": weight, "bias": None}) for name, weight in weights.items()}
         gated = F.gelu(layers[gate](x), approximate="tanh") if is_gelu else F.silu(layers[gate](x))
-        if _is_close(_run(_copy_with(module, children=layers), x), layers[down](gated * layers[up](x))):
+        if is_close(_run(copy_with(module, children=layers), x), layers[down](gated * layers[up](x))):
             return GatedMLP(gate, up, down, linears[gate].out_features, is_gelu)
     return None
 
@@ -93,11 +93,11 @@ def _linear_layout(module: nn.Module) -> str | None:
     is_linear = isinstance(module, nn.Linear)
     outputs = shapes["weight"][0 if is_linear else 1]
     weight, x, bias = _random(outputs, 3), _random(2, 5, 3), _random(outputs) if "bias" in shapes else None
-    found = _run(_copy_with(module, {"weight": weight if is_linear else weight.T, "bias": bias}), x)
-    return ("out, in" if is_linear else "in, out") if _is_close(found, F.linear(x, weight, bias)) else None
+    found = _run(copy_with(module, {"weight": weight if is_linear else weight.T, "bias": bias}), x)
+    return ("out, in" if is_linear else "in, out") if is_close(found, F.linear(x, weight, bias)) else None
 
 
-def _once(probe: Callable[[nn.Module], T], module: nn.Module) -> T:
+def once(probe: Callable[[nn.Module], T], module: nn.Module) -> T:
     settings = [
         (type(each), *((name, value) for name, value in vars(each).items() if isinstance(value, int | float | str)))
         for each in module.modules()
@@ -113,13 +113,13 @@ def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(each.shape) for name, each in (*module.named_parameters(), *module.named_buffers())}
 
 
-def _copy_with(
+def copy_with(
     module: nn.Module, weights: Mapping[str, Any] | None = None, children: Mapping[str, nn.Module] | None = None
 ) -> nn.Module:
     """In training mode, so that dropout shows."""
     small: Any = copy.copy(module)
     small._parameters = {**module._parameters, **(weights or {})}
-    small._modules = {name: child and _copy_with(child) for name, child in module._modules.items()} | dict(
+    small._modules = {name: child and copy_with(child) for name, child in module._modules.items()} | dict(
         children or {}
     )
     small.training = True
@@ -135,7 +135,7 @@ def _run(module: nn.Module, x: Tensor) -> Tensor | None:
         return None
 
 
-def _is_close(found: object, expected: Tensor) -> bool:
+def is_close(found: object, expected: Tensor) -> bool:
     if not isinstance(found, Tensor) or found.is_meta or found.shape != expected.shape:
         return False
     return bool(((found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all())
