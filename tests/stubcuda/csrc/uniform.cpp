@@ -17,6 +17,8 @@ LAUNCHES(cublasSgemmStridedBatched)
 LAUNCHES(cublasSgemv_v2)
 LAUNCHES(cublasSdot_v2)
 LAUNCHES(cublasDotEx)
+LAUNCHES(cublasStrsm_v2)
+LAUNCHES(cublasStrsmBatched)
 
 MAKES_HANDLE(cublasCreate_v2)
 MAKES_HANDLE(cublasLtMatmulDescCreate)
