@@ -22,6 +22,8 @@ from torchtitan_ext.kernels.twins import TWINS, using_twins
 from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
+from torchtitan_ext.nn.fp8 import FP8Linear
+from torchtitan_ext.nn.grouped_linear import grouped_linear
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Split
 from torchtitan_ext.training.selfcheck import comparison
@@ -230,6 +232,12 @@ def test_every_kernel_compiles_for_a_gpu_and_only_once_for_any_number_of_tokens(
     assert report["other token counts"] == []
 
 
+def _call_the_operators_that_have_no_twin(device):
+    x, stack = (torch.ones(shape, device=device, requires_grad=True) for shape in ((5, 4), (3, 4, 6)))
+    grouped_linear(x, stack, torch.tensor([2, 0, 3])).sum().backward()
+    FP8Linear(200, 3).to_empty(device=device).dequantize(torch.bfloat16)
+
+
 def _mismatched_fakes(device):
     """The planner and torch.compile believe an operator's fake form."""
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -252,6 +260,7 @@ def _mismatched_fakes(device):
     with Comparing(), using_twins(TWINS, device):
         for case in CASES.values():
             case(Draw(device, torch.bfloat16), Sizes(vocab_size=99))
+        _call_the_operators_that_have_no_twin(device)
     return mismatched + [operator.name() for operator in BODIES.keys() - seen]
 
 

@@ -113,7 +113,9 @@ def _faults_with_each_kernel_spoilt():
             yield
 
     device, found = select_device("auto", 0), {}
-    for spoilt in (None, *BODIES):
+    # The others are plain PyTorch on every device, and so have no twin to check.
+    of_twins = [each for each, body in BODIES.items() if body.__module__.startswith("torchtitan_ext.kernels")]
+    for spoilt in (None, *of_twins):
         with patch.object(comparison, "using_twins", using_spoilt_twins):
             found[spoilt and spoilt.name()] = list(find_faults(list(TWINS), device, "bfloat16", Sizes(vocab_size=99)))
     return found

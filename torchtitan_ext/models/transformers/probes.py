@@ -1,11 +1,11 @@
 """What one of transformers' modules computes, found by running a small copy of it. Its name counts for nothing."""
 
-from types import BuiltinFunctionType, FunctionType
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import permutations, product
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
 
 import torch
