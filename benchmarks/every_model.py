@@ -103,8 +103,9 @@ def _one_step(values: dict, folder: Path, batch: Batch) -> tuple[float, dict[str
         gradients = {}
         for shard in (each for each in built.engine.shards if each.trainable):
             gradient = built.engine.read(shard, "exp_avg", shard.box) / (1 - config.optimizer.beta1)
-            is_transposed = built.spec.parameters[shard.name].hf_is_transposed
-            gradients[built.spec.parameters[shard.name].hf_name] = gradient.T if is_transposed else gradient
+            weight = built.spec.parameters[shard.name]
+            gradient = gradient.unflatten(0, (weight.experts, -1)) if weight.experts else gradient
+            gradients[weight.hf_name] = gradient.mT if weight.hf_is_transposed else gradient
         if description.survey.own_attention:
             return loss, gradients, "trains, on its own attention or none, an example at a time"
         return loss, gradients, "trains, with examples apart in some blocks" if built.model.kept_apart else "trains"

@@ -212,6 +212,71 @@ def dequantize_nf4(codes, scales, level_pairs, columns, dtype):
     return blocks.flatten(1)[:, :columns].to(dtype).contiguous()
 
 
+@_stands_in
+def copy_to_rows(x, places):
+    return x[places.flatten().argsort() // places.shape[1]]
+
+
+@_stands_in
+def sum_rows(rows, places, weights):
+    return _like(rows, (rows[places].float() * (1 if weights is None else weights.unsqueeze(-1))).sum(1))
+
+
+@_stands_in
+def sum_rows_backward(grad, rows, places, weights):
+    grad = grad.float().unsqueeze(1)
+    rows_grad = (grad * weights.unsqueeze(-1)).flatten(0, 1)[places.flatten().argsort()]
+    return _like(rows, rows_grad), _like(weights, (grad * rows[places]).sum(-1))
+
+
+def _gated(both, is_interleaved, is_gelu, slope, limit, shift):
+    """Its two factors, and the slope of each by its own half."""
+    gate, up = both.float().unflatten(1, (-1, 2)).unbind(2) if is_interleaved else both.float().chunk(2, 1)
+    backward = functools.partial(aten.gelu_backward, approximate="tanh") if is_gelu else aten.silu_backward
+    steep = slope * gate.clamp(max=limit)
+    factors = _activated(steep, is_gelu) / slope, up.clamp(-limit, limit) + shift
+    return *factors, backward((gate <= limit).float(), steep), up.abs() <= limit
+
+
+@_stands_in
+def gate_rows(both, *gating):
+    gate, up, _, _ = _gated(both, *gating)
+    return _like(both, gate * up)
+
+
+@_stands_in
+def gate_rows_backward(grad, both, *gating):
+    gate, up, gate_slope, up_slope = _gated(both, *gating)
+    halves = torch.stack([gate_slope * up * grad, up_slope * gate * grad], dim=2 if gating[0] else 1)
+    return _like(both, halves.flatten(1))
+
+
+def _by_expert(stack, bounds):
+    return stack.float().unflatten(0, (len(bounds) - 1, -1))
+
+
+@_stands_in
+def grouped_matmul(x, stack, bounds, inputs, is_transposed, scales, levels, bias, low_rank, adapter):
+    from torchtitan_ext.nn.grouped_linear import _dequantized
+
+    def product(rows, stack):
+        pairs = zip(rows.float().split(bounds.diff().tolist()), _by_expert(stack, bounds), strict=True)
+        return torch.cat([own @ (matrix if is_transposed else matrix.T) for own, matrix in pairs])
+
+    out = product(x, stack if scales is None else _dequantized(stack, scales, levels, inputs, x.dtype))
+    out += 0 if adapter is None else product(low_rank, adapter)
+    out += 0 if bias is None else _by_expert(bias, bounds).repeat_interleave(bounds.diff(), 0)
+    return _like(x, out)
+
+
+@_stands_in
+def add_grouped_product(total, output_grad, x, bounds, overwrite):
+    pairs = zip(*(each.float().split(bounds.diff().tolist()) for each in (output_grad, x)), strict=True)
+    gradient = torch.cat([grad.T @ own for grad, own in pairs]).flatten()
+    for shard, part in zip(total, gradient.split(total.shape[1]), strict=False):
+        shard[: len(part)] = part if overwrite else shard[: len(part)] + part
+
+
 # Below a dispatch mode, `torch.func.vjp` works only with the dispatcher's keys put back as they are here.
 _with_autograd = functools.partial(
     torch._C._ForceDispatchKeyGuard,

@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from itertools import starmap
 from pathlib import Path
 
 from benchmarks.every_model import one_example_at_a_time
@@ -33,8 +34,8 @@ def packed():
     return chats(Path(_HOME.name)) | {"training.seq_len": 96}
 
 
-def trained_by_transformers(values):
-    """With our names for the weights."""
+def trained_by_transformers(values, loss_of=one_example_at_a_time):
+    """With our names and layouts for the weights."""
     config = tiny_config(values)
     model = load_model(config.model.pretrained).train()
     ours = {
@@ -42,9 +43,13 @@ def trained_by_transformers(values):
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in ours and ours[name].is_trained)
-    outcome = descend_plainly(config, model, functools.partial(one_example_at_a_time, model), whole_batches(config))
-    outcome.gradients = {
-        ours[name].name: gradient.T if ours[name].hf_is_transposed else gradient
-        for name, gradient in outcome.gradients.items()
-    }
+    outcome = descend_plainly(config, model, functools.partial(loss_of, model), whole_batches(config))
+
+    def as_ours(name, values):
+        values = values.mT if ours[name].hf_is_transposed else values
+        return ours[name].name, values.reshape(ours[name].shape)
+
+    outcome.gradients, outcome.weights = (
+        dict(starmap(as_ours, each.items())) for each in (outcome.gradients, outcome.weights)
+    )
     return outcome

@@ -25,7 +25,8 @@ AWKWARD = {"dim": 33, "ffn_dim": 33, "n_heads": 1, "n_kv_heads": 1, "head_dim": 
 GEMMA = {"is_gelu": True, "qk_norm": True, "zero_centered_norms": True}
 
 
-def main(capability):
+def compile_in_place_of_launching(capability):
+    """Returns the names and binaries by their hashes, as they come."""
     target, binaries = GPUTarget("cuda", capability, 32), {}
     answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
     driver = types.SimpleNamespace(**{name: lambda *_, answer=answer: answer for name, answer in answers.items()})
@@ -39,6 +40,11 @@ def main(capability):
         return launch
 
     KernelInterface.__getitem__ = compile_only
+    return binaries
+
+
+def main(capability):
+    binaries = compile_in_place_of_launching(capability)
 
     def compiled_by(dtype, **sizes):
         known, cpu = set(binaries), torch.device("cpu")

@@ -60,7 +60,7 @@ def refuse_value(setting: Setting, report: Report) -> bool:
     if setting.key == "model.converters" and (names := read_value(setting, list[str], Report())) is not ...:
         kept = [name for name in names if not name.endswith("mx") and not name.startswith(_EXPERT_CONVERTERS)]
         if kept != names:
-            report.drop(setting, f"{_NO_MX}, and {_NO_EXPERTS}. Use {as_flag(setting.key, kept)}")
+            report.drop(setting, f"{_NO_MX}, and {_BF16_EXPERTS}. Use {as_flag(setting.key, kept)}")
             return True
     return False
 
@@ -70,7 +70,8 @@ def _moot(section: str, reason: str, **neutral_values: Any) -> dict[str, Unsuppo
 
 
 _EXPERT_CONVERTERS = ("quantize.grouped_mm.", "quantize.moe.")
-_NO_EXPERTS = "no model here has experts"
+_BF16_EXPERTS = "experts are multiplied in the compute dtype"
+_NO_EXPERT_PARALLEL = "there is no expert parallel; FSDP shards the experts with the rest"
 _NO_CONTEXT_PARALLEL = "there is no context parallel"
 _NO_FAULT_TOLERANCE = "there is no torchft; a run resumes from its newest checkpoint"
 _NO_MX = "there are no MX formats"
@@ -91,7 +92,7 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "comm.save_traces_file_prefix": Ignored("rank_", _NO_RECORDER),
     "comm.save_traces_folder": Ignored("comm_traces", _NO_RECORDER),
     "comm.trace_buf_size": Ignored(20000, _NO_RECORDER, synonyms=(0,)),
-    "debug.moe_force_load_balance": Moot(False, _NO_EXPERTS),
+    "debug.moe_force_load_balance": Moot(False, "the routers are the model's own"),
     "experimental.custom_args_module": Refused("", _OUTSIDE_CODE),
     "experimental.custom_import": Refused("", _OUTSIDE_CODE),
     "experimental.pipeline_parallel_split_mode": Ignored("manual", "stages are cut between blocks, without tracing"),
@@ -141,17 +142,17 @@ UNSUPPORTED: dict[str, Unsupported] = {
         context_parallel_rotate_method="allgather",
     ),
     "parallelism.enable_compiled_autograd": Ignored(False, "compile.enable compiles each block's backward"),
-    "parallelism.expert_parallel_degree": Refused(1, _NO_EXPERTS),
+    "parallelism.expert_parallel_degree": Refused(1, _NO_EXPERT_PARALLEL),
     **_moot(
         "parallelism",
-        _NO_EXPERTS,
+        _NO_EXPERT_PARALLEL,
         expert_parallel_comm_backend="standard",
         expert_tensor_parallel_degree=1,
         pipeline_parallel_expert_parallel_overlap=True,
     ),
     "parallelism.pipeline_parallel_schedule_csv": Refused("", "schedules are chosen by name"),
-    **_moot("quantize.grouped_mm.float8", _NO_EXPERTS, fqns=[]),
-    **_moot("quantize.grouped_mm.mx", _NO_EXPERTS, fqns=[], recipe_name="mxfp8"),
+    **_moot("quantize.grouped_mm.float8", _BF16_EXPERTS, fqns=[]),
+    **_moot("quantize.grouped_mm.mx", _BF16_EXPERTS, fqns=[], recipe_name="mxfp8"),
     **_moot(
         "quantize.linear.mx",
         _NO_MX,

@@ -32,7 +32,7 @@ from torchtitan_ext.machine.progress import track
 from torchtitan_ext.models.as_stored import is_kept
 from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.hf.config import hf_config
-from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, stored_rows
+from torchtitan_ext.models.hf.names import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, is_stacked_b, peft_shape, stored_rows
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 logger = logging.getLogger(__name__)
@@ -118,12 +118,17 @@ def _export_model(
 
 def _export_adapter(checkpoint: SavedCheckpoint, spec: ModelSpec, output: Path, dtype_name: str) -> None:
     dtype, tensors = getattr(torch, dtype_name), peft.adapter_tensors(spec)
-    shapes = {name: each.shape for name, each in tensors.items()}
+    shapes = {name: peft_shape(each) for name, each in tensors.items()}
     config = peft.adapter_config(spec, checkpoint.manifest.base_weights or {})
 
     def chunks_of(peft_name: str) -> Iterator[Tensor]:
         tensor = tensors[peft_name]
-        return (_as_exported(tensor, checkpoint.read(tensor.name, chunk).to(dtype)) for chunk in _row_chunks(tensor))
+        chunks = (_as_exported(tensor, checkpoint.read(tensor.name, chunk).to(dtype)) for chunk in _row_chunks(tensor))
+        if not is_stacked_b(tensor):
+            return chunks
+        return iter(
+            [torch.cat(list(chunks)).view(-1, shapes[peft_name][0], tensor.shape[1]).permute(1, 2, 0).contiguous()]
+        )
 
     with drafting(output, size_bytes(shapes, dtype)) as draft:
         write_safetensors(draft / PEFT_WEIGHTS_FILE, shapes, dtype, chunks_of)

@@ -39,11 +39,19 @@ class OriginalFolder:
             for number, part in enumerate(conversion.parts)
             for _, key in part
         }
+        self._pieces: dict[str, tuple[ParameterSpec, Box]] = {}
+        for name, weight in self._weights.items():
+            start = 0
+            for key in layout.pieces.get(name, ()) if weight.experts and not weight.hf_is_transposed else ():
+                self._pieces[key] = weight, Box((start, 0), layout.stored[key].shape)
+                start += layout.stored[key].shape[0]
         self._restored = functools.lru_cache(maxsize=2)(self._restore)  # its tensors come close together, in name order
         if unknown := [key for key, tensor in layout.stored.items() if tensor.stored_dtype is None]:
             raise UserError(f"{unknown[0]} in {self._files.location} has a dtype that cannot be written again.")
         ordered = sorted(layout.stored.items())
-        self.shapes = {key: self._renamed.get(key, tensor).shape for key, tensor in ordered}
+        self.shapes = {
+            key: self._renamed[key].hf_shape if key in self._renamed else each.shape for key, each in ordered
+        }
         self.dtypes = {key: dtype if self._is_trained(key) else tensor.stored_dtype for key, tensor in ordered}
         # A folder in 16 bits may keep some small tensors in fp32, on purpose.
         if layout.tensors[plain_spec(model.args).parameters[EMBEDDING_WEIGHT].hf_name].dtype != torch.float32:
@@ -55,8 +63,12 @@ class OriginalFolder:
 
     def chunks_of(self, key: str) -> Iterator[Tensor]:
         stored, dtype = self._layout.stored[key], self.dtypes[key]
-        if key in self._renamed:
+        if key in self._renamed and (weight := self._renamed[key]).experts:
+            yield from (self._as_in_module(weight, expert, 1, dtype) for expert in range(weight.experts))
+        elif key in self._renamed:
             yield from self._rows_of(self._renamed[key], None, dtype)
+        elif key in self._pieces:
+            yield from self._rows_of(*self._pieces[key], dtype)
         elif key in self._part_of:
             yield self._restored(*self._part_of[key])[key].to(dtype)
         elif len(stored.shape) < 2:
@@ -64,6 +76,12 @@ class OriginalFolder:
         else:
             for chunk in Box.whole(stored.shape).row_chunks():
                 yield stored.read(range(stored.shape[0])[chunk.slices[0]], range(math.prod(stored.shape[1:])))
+
+    def _as_in_module(self, weight: ParameterSpec, first: int, count: int, dtype: torch.dtype) -> Tensor:
+        """So many rows of a weight, or so many experts of a stack."""
+        height = weight.shape[0] // weight.hf_shape[0]
+        (rows,) = self._rows_of(weight, Box.whole(weight.shape).narrow(0, first * height, count * height), dtype)
+        return rows.view(count, height, -1).mT.contiguous() if weight.experts and weight.hf_is_transposed else rows
 
     def _restore(self, conversion: Any, number: int) -> dict[str, Tensor]:
         """A conversion only moves values about. Converting their places instead shows where each one came from."""
@@ -81,9 +99,8 @@ class OriginalFolder:
         if sum(each.numel() for each in ours.values()) < numel:  # the model has no use for the rest
             values.copy_(torch.cat([read_whole(self._layout.stored[key]).flatten() for key in shapes]))
         for name, origins in ours.items():
-            weight = self._weights[name]
-            box = Box.whole(weight.shape).narrow(0, self._layout.tensors[name].starts[number], len(origins))
-            (values[origins.flatten()],) = (rows.flatten() for rows in self._rows_of(weight, box, dtype))
+            first = self._layout.tensors[name].starts[number]
+            values[origins.flatten()] = self._as_in_module(self._weights[name], first, len(origins), dtype).flatten()
         return {key: values[span].view(shapes[key]) for key, span in spans.items()}
 
     def config(self, dtype_name: str) -> dict[str, Any]:

@@ -21,6 +21,8 @@ def adapter_tensors(spec: ModelSpec) -> dict[str, ParameterSpec]:
     saved = (each for each in spec.parameters.values() if each.role == "adapter" or each.module in whole)
     if frozen := [each.name for each in spec.parameters.values() if each.module in whole and not each.is_trained]:
         raise UserError(f"PEFT saves a layer whole, but this run left {first_few(frozen)} frozen in one. Add --merge.")
+    if stacks := [each.name for each in spec.expert_stacks if each.module in whole]:
+        raise UserError(f"This run trained {first_few(stacks)} whole, which is no module in PEFT. Add --merge.")
     if turned := [each.name for each in spec.parameters.values() if each.module in whole and each.hf_is_transposed]:
         raise UserError(f"This run trained {first_few(turned)} whole, which PEFT would hold transposed. Add --merge.")
     tensors = {peft_tensor_name(spec, each): each for each in saved}
@@ -29,13 +31,16 @@ def adapter_tensors(spec: ModelSpec) -> dict[str, ParameterSpec]:
 
 def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, Any]:
     adapters = {str(peft_layer(spec, layer)): adapter for layer, adapter in spec.adapters.items()}
-    usual = Counter(adapters.values()).most_common(1)[0][0]
+    stacks = [str(peft_layer(spec, each.module)) for each in spec.expert_stacks if each.module in spec.adapters]
+    modules = {layer: adapter for layer, adapter in adapters.items() if layer not in stacks}
+    usual = Counter((modules or adapters).values()).most_common(1)[0][0]
     kinds = {layer.rpartition(".")[2] for layer in adapters}
     layers = filter(None, (peft_layer(spec, each.module) for each in plain_spec(spec.args).parameters.values()))
     is_every_such_layer = all(layer in adapters for layer in layers if layer.rpartition(".")[2] in kinds)
     is_every_such_layer &= spec.args.hf_body == ModelArgs.hf_body  # another part of the model may have them too
     is_every_such_layer &= not family_named(spec.args.family).keeps_folder_layout
     optional = {
+        "target_parameters": stacks,
         "rank_pattern": {layer: each.rank for layer, each in adapters.items() if each.rank != usual.rank},
         "alpha_pattern": {layer: _alpha(each) for layer, each in adapters.items() if each.alpha != usual.alpha},
         "trainable_token_indices": {peft_layer(spec, table): ids for table, ids in spec.trained_rows.items()},
@@ -48,8 +53,8 @@ def adapter_config(spec: ModelSpec, base_origin: dict[str, Any]) -> dict[str, An
         "revision": base_origin.get("revision"),
         "r": usual.rank,
         "lora_alpha": _alpha(usual),
-        "lora_dropout": usual.dropout,
-        "target_modules": sorted(kinds if is_every_such_layer else adapters),
+        "lora_dropout": 0.0 if stacks else usual.dropout,  # which PEFT refuses beside target_parameters
+        "target_modules": sorted(kinds if is_every_such_layer else modules),
         "bias": "none",
         "inference_mode": True,
     } | {key: value for key, value in optional.items() if value}

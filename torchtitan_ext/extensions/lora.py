@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -42,6 +43,12 @@ class LoRA(Extension):
         lever=Lever("trains_adapters", "only adapters are trained; allowed, and it changes the maths"),
     )
     rank: int = option("lora.rank", 8, "Rank of each adapter.", gt=0)
+    expert_rank: int | None = option(
+        "lora.expert_rank",
+        None,
+        "Rank of each expert's adapters, at the same scale. By default lora.rank over the experts that a token uses.",
+        gt=0,
+    )
     alpha: float = option("lora.alpha", 16.0, "An adapter's output is scaled by alpha / rank.", gt=0)
     dropout: float = option(
         "lora.dropout", 0.0, "Dropout on an adapter's input.", ge=0, lt=1, lever=Lever("adapter_dropout")
@@ -76,7 +83,7 @@ class LoRA(Extension):
                 ):
                     yield Notice(key, "has no effect without --lora.enable")
             return
-        for name in ("rank", "alpha", "targets") if self.init_adapter else ():
+        for name in ("rank", "expert_rank", "alpha", "targets") if self.init_adapter else ():
             if f"lora.{name}" in config.given_keys:
                 yield Notice(f"lora.{name}", "has no effect: lora.init_adapter has its own")
         # A pretrained model's layers are not known yet. A flavor's target need only be some family's.
@@ -103,10 +110,11 @@ class LoRA(Extension):
             settings |= dict.fromkeys(["lora.rank", "lora.targets"], "that of lora.init_adapter")
         else:
             spec = self._with_new_adapters(spec)
+            settings |= {"lora.expert_rank": rank} if (rank := _expert_rank(spec)) else {}
         spec = keep_as_stored(spec)
         if self.quantize_base == "nf4":
-            frozen = [each.name for each in spec.parameters.values() if each.is_block_matrix and not each.is_trained]
-            spec = spec.frozen(frozen, "nf4")
+            frozen = [each for each in spec.parameters.values() if each.is_adaptable and not each.is_trained]
+            spec = spec.frozen((each.name for each in frozen if each.storage != "mxfp4"), "nf4")  # that is smaller
         return replace(
             self._with_trained_rows(spec),
             saves_base=False,
@@ -130,12 +138,24 @@ class LoRA(Extension):
         return [name for name, each in spec.parameters.items() if each.module in whole]
 
     def _with_new_adapters(self, spec: ModelSpec) -> ModelSpec:
-        linears = [each for each in spec.parameters.values() if each.is_block_matrix]
+        linears = [each for each in spec.parameters.values() if each.is_adaptable]
         if problem := self._unmatched_targets(linears):
             raise UserError(f"lora.targets: {problem}.")
-        if not (targeted := [each.module for each in linears if self.is_target(each) and not each.is_trained]):
+        if not (targeted := [each for each in linears if self.is_target(each) and not each.is_trained]):
             raise UserError("lora.modules_to_save has every layer of lora.targets, so none is adapted. Change either.")
-        return spec.with_adapters(targeted, Adapter(self.rank, self.alpha, self.dropout))
+        by_adapter = defaultdict(list)
+        for weight in targeted:
+            by_adapter[self._adapter_for(weight)].append(weight.module)
+        for adapter, layers in by_adapter.items():
+            spec = spec.with_adapters(layers, adapter)
+        return spec
+
+    def _adapter_for(self, weight: ParameterSpec) -> Adapter:
+        """An expert's has the others' scale, since vLLM knows only one. It has no dropout, as in PEFT."""
+        if not weight.is_expert_stack:
+            return Adapter(self.rank, self.alpha, self.dropout)
+        rank = self.expert_rank or max(1, self.rank // (weight.used_per_token or 1))
+        return Adapter(rank, round(self.alpha * rank / self.rank, 10))
 
     def _with_trained_rows(self, spec: ModelSpec) -> ModelSpec:
         ids, vocab_size = {*self.trainable_token_indices, *spec.args.new_token_ids}, spec.args.vocab_size
@@ -168,13 +188,22 @@ class LoRA(Extension):
     def contribute(self, policies: Policies, job: JobInfo) -> None:
         if not self.enable:
             return
-        from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_fp8, store_in_nf4, train_token_rows
+        from torchtitan_ext.models.adapters import (
+            freeze_and_adapt,
+            store_as_in_the_files,
+            store_in_nf4,
+            train_token_rows,
+        )
         from torchtitan_ext.models.weights.adapters import AdaptedWeights
 
         spec = LoRA.describe(self, plain_spec(job.model), job.config)  # not what a subclass adds to it
         self._review_other_weights(spec, job)
+        if self.expert_rank and not (_expert_rank(spec) or self.init_adapter):
+            job.notice("lora.expert_rank", "has no effect: no experts are adapted")
+        if self.dropout and _expert_rank(spec):
+            job.notice("lora.dropout", "does not apply to the experts' adapters")
         policies.transforms["quantize"].append(partial(store_in_nf4, spec=spec, device=job.device))
-        policies.transforms["quantize"].append(partial(store_in_fp8, spec=spec))
+        policies.transforms["quantize"].append(partial(store_as_in_the_files, spec=spec))
         policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=spec))
         policies.transforms["adapt"].append(partial(train_token_rows, spec=spec, device=job.device))
         seed, rows, kept = job.config.job.seed, spec.trained_rows, kept_names(spec)
@@ -189,9 +218,10 @@ class LoRA(Extension):
         policies.advice_on_untrained_tokens = partial(_advice_on_untrained_tokens, spec)
 
     def _review_other_weights(self, spec: ModelSpec, job: JobInfo) -> None:
-        """A family may have weights that are no linear layer's, such as a stack of experts."""
+        """A family may have weights that are no linear layer's. Those beside experts are routers, meant to stay."""
         frozen = (each for block in spec.blocks for each in block if not each.is_trained and not _is_filter(each))
-        if not (others := [each for each in frozen if len(each.shape) > 1 and not each.is_block_matrix]):
+        least_dimensions = 3 if spec.expert_stacks else 2
+        if not (others := [each for each in frozen if len(each.shape) >= least_dimensions and not each.is_adaptable]):
             return
         names = first_few(list(dict.fromkeys(f"{name_in_block(each.name)} {list(each.shape)}" for each in others)))
         if self.quantize_base == "none":
@@ -199,7 +229,7 @@ class LoRA(Extension):
                 job.notice("lora.targets", f"{names} is not a linear layer's weight, so it is frozen with no adapter")
             return
         problem = f"{names} is not a linear layer's weight, so it can be neither stored in NF4 nor given an adapter"
-        is_unknown_stack = any(each.is_stacked and each.role == "mlp" and not each.used_per_token for each in others)
+        is_unknown_stack = any(each.is_stacked and each.role == "mlp" for each in others)
         if is_unknown_stack and job.earlier_decisions is None:
             raise UserError(
                 f"lora.quantize_base: {problem}. Use --lora.quantize_base none, or train its module whole with "
@@ -215,7 +245,9 @@ class LoRA(Extension):
         if not (unmatched := [target for target in self.targets or [""] if target not in spellings]):
             return None
         choices = dict.fromkeys(
-            each.name.split(".")[-2] + (f" ({each.hf_name.split('.')[-2]})" if each.hf_name else "") for each in linears
+            each.name.split(".")[-2]
+            + (f" ({each.hf_name.removesuffix('.weight').split('.')[-1]})" if each.hf_name else "")
+            for each in linears
         )
         named = ", ".join(map(repr, unmatched))
         return f"{named} matches no layer of a block. Use all-linear, or some of {', '.join(choices)}"
@@ -229,6 +261,10 @@ def _advice_on_untrained_tokens(spec: ModelSpec, ids: Sequence[int]) -> str | No
         f"Train their rows with --lora.trainable_token_indices {wanted}, or both tables whole with "
         f"--lora.modules_to_save embed_tokens,{HF_HEAD}."
     )
+
+
+def _expert_rank(spec: ModelSpec) -> int | None:
+    return next((spec.adapters[each.module].rank for each in spec.expert_stacks if each.module in spec.adapters), None)
 
 
 def _is_filter(weight: ParameterSpec) -> bool:
@@ -253,4 +289,5 @@ def sample_linears(outside: Iterable[str] = ()) -> list[ParameterSpec]:
 def _spellings(linear: ParameterSpec) -> set[str]:
     """Its path within a block, ours and Hugging Face's, and each part of those."""
     paths = [re.sub(r"^.*?\.\d+\.|\.weight$", "", name) for name in (linear.name, linear.hf_name) if name]
+    paths += ["gate_proj", "up_proj"] if linear.is_expert_stack and "gate_up_proj" in linear.name else []
     return {"all-linear", *paths, *(part for path in paths for part in path.split("."))}

@@ -106,7 +106,7 @@ def place(
             value = value if where == "device" else partial(value.to, device)
         free_bytes[where] = free_bytes.get(where, 0) - size_bytes
         for each in (name, *other_names):
-            _supply(module, each, value, is_called=weight.block is None or weight.is_block_matrix)
+            _supply(module, each, value, is_called=weight.block is None or weight.is_adaptable)
     return module.eval(), places
 
 

@@ -17,7 +17,7 @@ from torchtitan_ext.engine.fast.engine import EngineSettings
 from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.extension import BUILD_STAGES, JobInfo, Policies, extensions_of
 from torchtitan_ext.inference.trained import TrainedModel
-from torchtitan_ext.models.adapters import freeze_and_adapt, store_in_fp8, store_in_nf4, train_token_rows
+from torchtitan_ext.models.adapters import freeze_and_adapt, store_as_in_the_files, store_in_nf4, train_token_rows
 from torchtitan_ext.models.as_stored import kept_names
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.models.read_back import read_spec
@@ -32,7 +32,7 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
     assert model.config is not None and given is not None
     policies, module = Policies(), meta_module(model.args)
     policies.transforms["quantize"].append(partial(store_in_nf4, spec=given, device=device))
-    policies.transforms["quantize"].append(partial(store_in_fp8, spec=given))
+    policies.transforms["quantize"].append(partial(store_as_in_the_files, spec=given))
     policies.transforms["adapt"].append(partial(freeze_and_adapt, spec=given))
     policies.transforms["adapt"].append(partial(train_token_rows, spec=given, device=device))
     with ExitStack() as stack:

@@ -32,7 +32,7 @@ from torchtitan_ext.models.weights.new_rows import with_new_rows
 from torchtitan_ext.models.weights.pretrained import HuggingFaceWeights
 from torchtitan_ext.models.weights.random import RandomWeights
 from torchtitan_ext.models.weights.stored_codes import codes_of
-from torchtitan_ext.nn import fp8, nf4
+from torchtitan_ext.nn import fp8, mxfp4, nf4
 
 Base = Literal["nf4", "original"]
 
@@ -47,19 +47,26 @@ class Rows:
     lora_a: Tensor | None = None
     scaled_lora_b: Tensor | None = None
     fp8_scales: Tensor | None = None
+    mxfp4_scales: Tensor | None = None
+    expert_rows: tuple[int, ...] = ()  # of a stack: how many of the rows each expert has, whose A are in `lora_a`
 
     def to(self, device: torch.device) -> Rows:
-        parts = self.nf4_scales, self.lora_a, self.scaled_lora_b, self.fp8_scales
+        parts = self.nf4_scales, self.lora_a, self.scaled_lora_b, self.fp8_scales, self.mxfp4_scales
         extras = (part if part is None else part.to(device) for part in parts)
-        return Rows(self.columns, self.base.to(device), *extras)
+        return Rows(self.columns, self.base.to(device), *extras, expert_rows=self.expert_rows)  # type: ignore[misc, arg-type]
 
     def merged(self, dtype: torch.dtype) -> Tensor:
         """Summed in fp32, and rounded once."""
         weight = self.base if self.nf4_scales is None else nf4.dequantize(self.base, self.nf4_scales, self.columns)
         if self.fp8_scales is not None:
             weight = fp8.dequantize(self.base, self.fp8_scales, self.columns)
+        if self.mxfp4_scales is not None:
+            weight = mxfp4.dequantize(self.base, self.mxfp4_scales.view(torch.uint8))
         if self.lora_a is not None and self.scaled_lora_b is not None:
-            weight = torch.addmm(weight.float(), self.scaled_lora_b, self.lora_a)
+            weight, sizes = weight.to(torch.float32, copy=True), self.expert_rows or (len(weight),)
+            parts = weight.split(sizes), self.scaled_lora_b.split(sizes), self.lora_a.chunk(len(sizes))
+            for own, b, a in zip(*parts, strict=True):
+                own.addmm_(b, a)
         return weight.to(dtype)
 
 
@@ -84,10 +91,8 @@ class TrainedModel:
         columns, layer = math.prod(chunk.sizes[1:]), parameter.module
         if is_kept(self.spec, name):
             kept = codes_of(self.weights, name)
-            codes, scales = kept.codes(chunk), kept.scales(chunk)
-            rows = (
-                Rows(columns, codes, scales) if parameter.storage == "nf4" else Rows(columns, codes, fp8_scales=scales)
-            )
+            scales: dict[str, Any] = {f"{parameter.storage}_scales": kept.scales(chunk)}
+            rows = Rows(columns, kept.codes(chunk), **scales)
         elif parameter.storage == "nf4":
             rows = Rows(columns, *nf4.quantize(self.weights.read(name, chunk)))
         else:
@@ -97,6 +102,11 @@ class TrainedModel:
         if layer not in self.spec.adapters or name != f"{layer}.weight":
             return rows
         a, b = (self.adapters[f"{layer}.{leaf}"] for leaf in ADAPTER_LEAVES)
+        if parameter.experts:
+            owners = torch.arange(chunk.slices[0].start, chunk.slices[0].stop) // (len(b) // parameter.experts)
+            experts, counts = owners.unique_consecutive(return_counts=True)
+            a = a.unflatten(0, (parameter.experts, -1))[experts].flatten(0, 1)
+            rows = replace(rows, expert_rows=tuple(counts.tolist()))
         return replace(rows, lora_a=a, scaled_lora_b=b[chunk.slices[0]] * self.spec.adapters[layer].scale)
 
     def _with_trained_rows(self, values: Tensor, table: str, chunk: Box) -> Tensor:

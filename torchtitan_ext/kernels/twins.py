@@ -10,13 +10,14 @@ if TYPE_CHECKING:
 
 Twin = Literal[
     "swiglu", "rope", "norm", "loss", "nf4", "adam", "projection", "gradient_sum", "packed_attention",
-    "short_conv", "gated_delta_rule",
+    "short_conv", "gated_delta_rule", "experts",
 ]  # fmt: skip
 TWINS: tuple[Twin, ...] = get_args(Twin)
 
 # These are wanted only for a model that has such a layer, since they take long to compile.
 DELTA_NET_TWINS: tuple[Twin, ...] = ("short_conv", "gated_delta_rule")
-COMMON_TWINS = tuple(twin for twin in TWINS if twin not in DELTA_NET_TWINS)
+EXPERT_TWINS: tuple[Twin, ...] = ("experts",)
+COMMON_TWINS = tuple(twin for twin in TWINS if twin not in DELTA_NET_TWINS + EXPERT_TWINS)
 
 # These are calls of torch or fla that have no kernel for the CPU.
 _NOT_ON_THE_CPU: tuple[Twin, ...] = ("gradient_sum", "packed_attention", "gated_delta_rule")

@@ -6,6 +6,7 @@ from torch import nn
 from torchtitan_ext.models.chain import EMBEDDING, HEAD
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.spec import TOKEN_ROWS, ModelSpec
+from torchtitan_ext.nn.experts import ExpertStack
 from torchtitan_ext.nn.fp8 import FP8Linear
 from torchtitan_ext.nn.lora import CastsWeight, NF4Linear, add_adapter
 from torchtitan_ext.nn.mixin import mix_in
@@ -17,14 +18,22 @@ def store_in_nf4(model: Decoder, spec: ModelSpec, device: torch.device) -> None:
     if weights := [each for each in spec.parameters.values() if each.storage == "nf4"]:
         pairs = level_pairs(device)
         for weight in weights:
-            bias = getattr(model.get_submodule(weight.module), "bias", None)
-            model.set_submodule(weight.module, NF4Linear(weight.shape[1], weight.shape[0], pairs, bias))
+            if isinstance(layer := model.get_submodule(weight.module), ExpertStack):
+                layer.store_as("nf4", device)
+            else:
+                quantized = NF4Linear(weight.shape[1], weight.shape[0], pairs, getattr(layer, "bias", None))
+                model.set_submodule(weight.module, quantized)
 
 
-def store_in_fp8(model: Decoder, spec: ModelSpec) -> None:
-    for weight in (each for each in spec.parameters.values() if each.storage == "fp8"):
-        bias = getattr(model.get_submodule(weight.module), "bias", None)
-        model.set_submodule(weight.module, FP8Linear(weight.shape[1], weight.shape[0], bias))
+def store_as_in_the_files(model: Decoder, spec: ModelSpec) -> None:
+    """FP8 and MXFP4, to which nothing here quantises."""
+    for weight in (each for each in spec.parameters.values() if each.storage in ("fp8", "mxfp4")):
+        if isinstance(layer := model.get_submodule(weight.module), ExpertStack):
+            layer.store_as(weight.storage)
+        else:
+            model.set_submodule(
+                weight.module, FP8Linear(weight.shape[1], weight.shape[0], getattr(layer, "bias", None))
+            )
 
 
 def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
@@ -39,8 +48,11 @@ def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
     for block in (block for block in spec.blocks if any(each.is_quantized for each in block)):
         for weight in (each for each in block if each.is_block_matrix and each.is_trained):
             mix_in(model.get_submodule(weight.module), CastsWeight)
-    for layer, adapter in spec.adapters.items():
-        add_adapter(model.get_submodule(layer), adapter.rank, adapter.alpha, adapter.dropout)  # type: ignore[arg-type]
+    for name, adapter in spec.adapters.items():
+        if isinstance(layer := model.get_submodule(name), ExpertStack):
+            layer.add_adapter(adapter.rank, adapter.alpha)
+        else:
+            add_adapter(layer, adapter.rank, adapter.alpha, adapter.dropout)  # type: ignore[arg-type]
 
 
 def train_token_rows(model: Decoder, spec: ModelSpec, device: torch.device) -> None:

@@ -25,14 +25,14 @@ def exact_storage(args: ModelArgs, weight: ParameterSpec) -> Storage | None:
 
 
 def _storage_by_shape(quantization: Quantization, weight: ParameterSpec) -> Storage | None:
-    if not weight.is_block_matrix or weight.hf_name is None:
+    if not weight.is_adaptable or weight.hf_name is None:
         return None
     columns, block = weight.shape[1], quantization.block
     if quantization.format == "nf4" and columns % NF4_BLOCK_SIZE == 0:  # or else a block runs on into the next row
         return "nf4"
     if quantization.format == "fp8" and (block is None or block[1] % FP8_BLOCK_SIZE == 0):
         return "fp8"
-    return None
+    return "mxfp4" if quantization.format == "mxfp4" and weight.is_expert_stack else None
 
 
 def _hf_module(weight: ParameterSpec) -> str:
@@ -70,7 +70,7 @@ def quantization_summary(spec: ModelSpec) -> str | None:
     if spec.args.quantization is None:
         return None
     start = f"The base is quantised, in {FORMAT_NAMES[spec.args.quantization.format]}"
-    kept, linears = len(kept_names(spec)), sum(each.is_block_matrix for each in spec.parameters.values())
+    kept, linears = len(kept_names(spec)), sum(each.is_adaptable for each in spec.parameters.values())
     if again := sum(each.is_quantized for each in spec.parameters.values()) - kept:
         if kept:
             return f"{start}: {kept} linear layers are kept as they are stored, and {again} more are quantised to NF4"

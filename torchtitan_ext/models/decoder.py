@@ -1,5 +1,6 @@
 """What the models of all families have in common. It is for one device: sharding and the rest come from outside."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.block import make_norm
 from torchtitan_ext.models.chain import HIDDEN, Chain, UnitSpec
@@ -54,6 +56,17 @@ class Decoder(nn.Module):
     def check_units(self, units: Sequence[Unit], gathered: Gathered, device: torch.device, dtype: torch.dtype) -> str:
         """Called before a run, with the weights loaded. It may refuse, and returns what the log says of packing."""
         return ""
+
+    def balance_experts(self, loss_weight: float) -> None:
+        """Add the routers' balancing loss of each sequence to the step's loss, with this weight."""
+        raise UserError(
+            "moe.aux_loss_coef is transformers' balancing loss, which it does not have for this model. Remove the key."
+        )
+
+    @property
+    def figures(self) -> Counter[str]:
+        """How many times each is reported for one micro-batch."""
+        return self.chain.figures
 
     @property
     def chain(self) -> Chain:

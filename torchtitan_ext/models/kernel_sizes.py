@@ -1,10 +1,12 @@
 """The sizes at which a model calls the fused kernels. Imports no torch."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from torchtitan_ext.kernels.twins import COMMON_TWINS, TWINS, Twin
+from torchtitan_ext.kernels.gating import Gating
+from torchtitan_ext.kernels.twins import COMMON_TWINS, DELTA_NET_TWINS, EXPERT_TWINS, Twin
 from torchtitan_ext.models.args import ModelArgs
+from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,33 @@ class DeltaNetSizes:
 
 
 @dataclass(frozen=True)
+class StackSizes:
+    """One expert's matrix, and how a run holds it."""
+
+    inputs: int
+    outputs: int
+    codes: str | None = None  # its storage, if it is quantised
+    is_trained: bool = True
+    has_bias: bool = False
+    rank: int = 0  # of its adapter
+
+    @classmethod
+    def of(cls, spec: ModelSpec, weight: ParameterSpec) -> "StackSizes":
+        (rows, inputs), adapter = weight.shape, spec.adapters.get(weight.module)
+        codes, has_bias = weight.storage if weight.is_quantized else None, f"{weight.module}.bias" in spec.parameters
+        return cls(
+            inputs, rows // (weight.experts or 1), codes, weight.is_trained, has_bias, adapter.rank if adapter else 0
+        )
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    top_k: int = 2
+    gating: Gating | None = field(default_factory=Gating)  # None for an activation that has no twin
+    stacks: tuple[StackSizes, ...] = (StackSizes(96, 80, "nf4", is_trained=False, rank=16), StackSizes(40, 96))
+
+
+@dataclass(frozen=True)
 class Sizes:
     """One rank's widths, and the model's variants. Kernels are compiled for them, so the check runs what will train."""
 
@@ -42,6 +71,7 @@ class Sizes:
     has_window: bool = False
     attention_scale: float | None = None
     delta_net: DeltaNetSizes | None = None
+    experts: ExpertSizes | None = None
 
     @classmethod
     def of(cls, model: ModelArgs, tensor_ranks: int = 1, logits_ranks: int = 1) -> "Sizes":
@@ -60,6 +90,13 @@ class Sizes:
         )
 
 
-def twins_for(kinds: Iterable[Sizes]) -> tuple[Twin, ...]:
+def twins_for(kinds: Sequence[Sizes]) -> tuple[Twin, ...]:
     """Those that a model of these sizes has a use for."""
-    return TWINS if any(sizes.delta_net for sizes in kinds) else COMMON_TWINS
+    has_delta_net, has_experts = any(sizes.delta_net for sizes in kinds), any(sizes.experts for sizes in kinds)
+    return COMMON_TWINS + DELTA_NET_TWINS * has_delta_net + EXPERT_TWINS * has_experts
+
+
+def with_stacks_of(spec: ModelSpec, experts: ExpertSizes) -> ExpertSizes:
+    """With the first stacks of a run's model, as its extensions have them stored and adapted."""
+    by_block = (tuple(StackSizes.of(spec, each) for each in block if each.is_expert_stack) for block in spec.blocks)
+    return replace(experts, stacks=next(filter(None, by_block))[:2])

@@ -9,6 +9,7 @@ from torch import nn
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.spec import ADAPTER_LEAVES, Adapter, ModelSpec, ParameterSpec, Storage
+from torchtitan_ext.nn.experts import ExpertStack
 from torchtitan_ext.nn.lora import LowRank
 from torchtitan_ext.nn.quantized_linear import QuantizedLinear
 
@@ -19,9 +20,9 @@ _NOT_STRUCTURE = ("training", "_modules", "_parameters", "_compiled_call_impl")
 def read_spec(model: Decoder, described: ModelSpec) -> ModelSpec:
     """`described` gives what a module cannot show, such as a parameter's role and its name in Hugging Face."""
     adapters = {
-        name: Adapter(len(layer.lora_a), round(layer.lora_scale * len(layer.lora_a), 10), layer.lora_dropout)
+        name: Adapter(rank := layer.lora_b.shape[1], round(layer.lora_scale * rank, 10), layer.lora_dropout)
         for name, layer in model.named_modules()
-        if isinstance(layer, LowRank)
+        if isinstance(layer, LowRank | ExpertStack) and hasattr(layer, "lora_b")
     }
     found, plain_shapes = {}, plain_spec(model.args).shapes
     for name, shape, is_trained, storage in _parameters(model):
@@ -39,7 +40,7 @@ def _parameters(model: Decoder) -> Iterator[tuple[str, tuple[int, ...], bool, St
     for name, parameter in model.named_parameters():
         module, _, leaf = name.rpartition(".")
         layer = model.get_submodule(module)
-        if leaf not in QuantizedLinear.STORED_LEAVES or not isinstance(layer, QuantizedLinear):
+        if leaf not in QuantizedLinear.STORED_LEAVES or not isinstance(layer, QuantizedLinear | ExpertStack):
             storage = "float32" if parameter.requires_grad else str(parameter.dtype).removeprefix("torch.")
             yield name, tuple(parameter.shape), parameter.requires_grad, cast(Storage, storage)
         elif leaf == QuantizedLinear.STORED_LEAVES[0]:

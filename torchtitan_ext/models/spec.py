@@ -21,8 +21,8 @@ ADAPTER_LEAVES = ("lora_a", "lora_b")
 TOKEN_ROWS = "token_rows"  # the leaf of a frozen table's rows that are trained, and take the place of its own
 
 Role = Literal["embedding", "attention", "mlp", "norm", "head", "adapter", "other"]
-Storage = Literal["float32", "bfloat16", "float16", "nf4", "fp8"]
-_BYTES: dict[Storage, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "nf4": 4.5 / 8, "fp8": 8.25 / 8}
+Storage = Literal["float32", "bfloat16", "float16", "nf4", "fp8", "mxfp4"]
+_BITS: dict[Storage, float] = {"float32": 32, "bfloat16": 16, "float16": 16, "nf4": 4.5, "fp8": 8.25, "mxfp4": 4.25}
 
 
 def block_of(name: str) -> int | None:
@@ -54,6 +54,7 @@ class ParameterSpec:
 
     hf_is_transposed: bool = False  # whether Hugging Face's module keeps it as (in, out)
     used_per_token: int | None = None  # of a stack of matrices, as experts are: by how many each token is multiplied
+    experts: int | None = None  # if its rows are those of so many experts, one after another
 
     @property
     def block(self) -> int | None:
@@ -70,26 +71,45 @@ class ParameterSpec:
     @property
     def is_stacked(self) -> bool:
         """Whether it is several matrices, along its first dimension."""
-        return len(self.shape) > 2
+        return len(self.shape) > 2 or self.is_expert_stack
+
+    @property
+    def is_expert_stack(self) -> bool:
+        """Whether it is the weight of an `ExpertStack`."""
+        return self.experts is not None and self.role == "mlp"
+
+    @property
+    def hf_shape(self) -> tuple[int, ...]:
+        """Hugging Face's modules have a dimension for the experts."""
+        if self.experts is None:
+            return self.shape
+        own = self.shape[0] // self.experts, *self.shape[1:]
+        return self.experts, *(own[::-1] if self.hf_is_transposed else own)
 
     @property
     def active_numel(self) -> int:
         """The values that one token is multiplied by."""
-        return self.numel if self.used_per_token is None else self.numel // self.shape[0] * self.used_per_token
+        matrices = self.experts or self.shape[0]
+        return self.numel if self.used_per_token is None else self.numel // matrices * self.used_per_token
 
     @property
     def stored_bytes(self) -> float:
-        return self.numel * _BYTES[self.storage]
+        return self.numel * _BITS[self.storage] / 8
 
     @property
     def is_quantized(self) -> bool:
         """Whether its layer holds codes and scales in its place."""
-        return self.storage in ("nf4", "fp8")
+        return self.storage in ("nf4", "fp8", "mxfp4")
 
     @property
     def is_block_matrix(self) -> bool:
         """Whether it is the weight of one of a block's linear layers."""
-        return self.role in ("attention", "mlp") and len(self.shape) == 2
+        return self.role in ("attention", "mlp") and len(self.shape) == 2 and self.experts is None
+
+    @property
+    def is_adaptable(self) -> bool:
+        """Whether it can be quantised, and be given an adapter."""
+        return self.is_block_matrix or self.is_expert_stack
 
 
 @dataclass(frozen=True)
@@ -142,9 +162,14 @@ class ModelSpec:
         for layer in adapters:
             weight = self.parameters[f"{layer}.weight"]
             a, b = (f"{layer}.{leaf}" for leaf in ADAPTER_LEAVES)
+            both: dict[str, Any] = {
+                "is_added": True,
+                "experts": weight.experts,
+                "used_per_token": weight.used_per_token,
+            }
             matrices += [
-                ParameterSpec(a, (adapter.rank, weight.shape[1]), "adapter", is_added=True),
-                ParameterSpec(b, (weight.shape[0], adapter.rank), "adapter", None, weight.rope_head_dim, is_added=True),
+                ParameterSpec(a, ((weight.experts or 1) * adapter.rank, weight.shape[1]), "adapter", **both),
+                ParameterSpec(b, (weight.shape[0], adapter.rank), "adapter", None, weight.rope_head_dim, **both),
             ]
         return replace(self.with_parameters(matrices), adapters={**self.adapters, **adapters})
 
@@ -161,6 +186,10 @@ class ModelSpec:
     def tables(self) -> list[ParameterSpec]:
         """The embedding, and the head unless it is tied."""
         return [self.parameters[name] for name in (EMBEDDING_WEIGHT, HEAD_WEIGHT) if name in self.parameters]
+
+    @cached_property
+    def expert_stacks(self) -> list[ParameterSpec]:
+        return [each for each in self.parameters.values() if each.is_expert_stack]
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

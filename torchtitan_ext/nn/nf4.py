@@ -63,5 +63,9 @@ def dequantize(
     pairs = level_pairs(codes.device) if pairs is None else pairs
     if uses_twin("nf4", codes.device):
         return dequantize_nf4(codes, scales, pairs, columns, dtype)
+    return dequantize_with_torch(codes, scales, columns, pairs, dtype)
+
+
+def dequantize_with_torch(codes: Tensor, scales: Tensor, columns: int, pairs: Tensor, dtype: torch.dtype) -> Tensor:
     values = F.embedding(codes.int(), pairs).view(len(codes), -1, BLOCK_SIZE)
     return values.mul_(scales.unsqueeze(-1)).flatten(1)[:, :columns].to(dtype)

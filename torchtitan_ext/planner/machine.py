@@ -53,8 +53,8 @@ device, failed = select_device(sys.argv[1], 0), []
 if twins := wanted_twins("auto", device.type):
     from torchtitan_ext.training.selfcheck.choice import Sizes, find_faults
     failed = list(find_faults(twins, device, "bfloat16", Sizes()))
-    # The twins of a delta net take minutes to try. They need Triton, as swiglu does.
-    failed += ["short_conv"] if "swiglu" in failed else []
+    # The twins of a delta net and of experts take minutes to try. They need Triton, as swiglu does.
+    failed += ["short_conv", "experts"] if "swiglu" in failed else []
     if "swiglu" in failed or not importlib.util.find_spec("fla"):
         failed.append("gated_delta_rule")
 count = 0 if device.type == "cpu" else torch.accelerator.device_count()

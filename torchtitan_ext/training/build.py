@@ -134,7 +134,7 @@ def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator
     optimizer = with_groups_spelled_out(config.optimizer, rewritten.spec)
     with closing((policies.engine.value or policies.assembly.engine)(units, optimizer, world)) as engine:
         executor = _make_executor(model, stages, job, geometry, world, policies)
-        executor.unit_figures = model.chain.figures
+        executor.unit_figures = model.figures
         executor.objective = policies.objective.value or executor.objective
         yield Built(model, units, engine, executor, policies, rewritten.spec)
 

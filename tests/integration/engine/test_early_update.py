@@ -243,13 +243,13 @@ def test_a_checkpoint_resumes_exactly_and_moves_between_the_modes(tmp_path):
 def _decisions(folder, runs):
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    logger = logging.getLogger("torchtitan_ext.extensions.offload")
+    logger = logging.getLogger("torchtitan_ext.training.run")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     for name, threads, values in runs:
         with patch("torch.get_num_threads", return_value=threads):
             run(folder / name, OFFLOAD | values, stop_after=2)
-    return lines
+    return [line for line in lines if line.startswith("Update:")]
 
 
 def test_auto_goes_by_the_cores_and_a_resumed_run_keeps_its_choice(tmp_path):

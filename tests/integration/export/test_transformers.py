@@ -26,7 +26,7 @@ TOKENS = torch.tensor([[0, 40, 77, 384, 385, 130, 9, 201, 55]])
 NEW_TOKENS = {"model.new_tokens": [f"<new {number}>" for number in range(8)]}  # three more than there are spare rows
 
 
-def _train(runs):
+def trained_logits(runs):
     """Each run's logits for TOKENS."""
     found = []
     for values in runs:
@@ -67,7 +67,7 @@ def test_exports_and_adapters_give_our_logits(model_type, tmp_path):
     from peft import PeftModel
 
     runs = [tuning(model_type, tmp_path / name) | method for name, method in (("full", {}), ("lora", LORA))]
-    (full, lora), base = on_ranks(1, _train, runs)[0], folder_of(model_type)
+    (full, lora), base = on_ranks(1, trained_logits, runs)[0], folder_of(model_type)
     assert_same_logits(load_model(export(tmp_path / "full", tmp_path / "model")), full)
     assert_same_logits(load_model(export(tmp_path / "lora", tmp_path / "merged", merge=True)), lora)
     adapter = export(tmp_path / "lora", tmp_path / "adapter")
@@ -88,7 +88,7 @@ def test_what_was_not_trained_keeps_its_dtype_and_its_files(tmp_path):
     others = {"mtp.fc.weight": torch.randn(3, 5).half(), "mtp.count": torch.tensor(2**40 + 1)}
     save_file(tensors | others, base / "model.safetensors")
     (base / "preprocessor_config.json").write_text("{}")
-    on_ranks(1, _train, [tuning("qwen3_5", tmp_path / "run") | {"model.pretrained": str(base)}])
+    on_ranks(1, trained_logits, [tuning("qwen3_5", tmp_path / "run") | {"model.pretrained": str(base)}])
 
     moved = base.rename(tmp_path / "moved")
     with pytest.raises(UserError, match=r"needs the folder that it began with.*--base-path"):
@@ -105,7 +105,7 @@ def test_new_tokens_are_trained_through_a_scaled_embedding_and_exported(tmp_path
     runs = [
         tuning("gemma2", tmp_path / name) | NEW_TOKENS | method for name, method in (("full", {}), ("qlora", QLORA))
     ]
-    for name, logits in zip(("full", "qlora"), on_ranks(1, _train, runs)[0], strict=True):
+    for name, logits in zip(("full", "qlora"), on_ranks(1, trained_logits, runs)[0], strict=True):
         assert logits.shape[-1] == 392
         assert_same_logits(load_model(export(tmp_path / name, tmp_path / f"{name}-model", merge=True)), logits)
 

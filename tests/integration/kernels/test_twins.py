@@ -23,7 +23,6 @@ from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
 from torchtitan_ext.nn.fp8 import FP8Linear
-from torchtitan_ext.nn.grouped_linear import grouped_linear
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Split
 from torchtitan_ext.training.selfcheck import comparison
@@ -233,8 +232,8 @@ def test_every_kernel_compiles_for_a_gpu_and_only_once_for_any_number_of_tokens(
 
 
 def _call_the_operators_that_have_no_twin(device):
-    x, stack = (torch.ones(shape, device=device, requires_grad=True) for shape in ((5, 4), (3, 4, 6)))
-    grouped_linear(x, stack, torch.tensor([2, 0, 3])).sum().backward()
+    with using_twins([], device):
+        CASES["experts"](Draw(device, torch.bfloat16), Sizes())
     FP8Linear(200, 3).to_empty(device=device).dequantize(torch.bfloat16)
 
 

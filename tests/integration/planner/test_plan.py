@@ -48,6 +48,12 @@ SCENARIOS = {  # GPUs, GiB of each, GiB of the host
     "qwen2_5_72b_lora_2x24gb": (2, 24, 192),
     "qwen3_5_27b_qlora_1x16gb": (1, 16, 32),
     "gemma4_31b_qlora_1x24gb": (1, 24, 64),
+    "qwen3_30b_a3b_qlora_1x8gb": (1, 8, 32),
+    "qwen3_5_35b_a3b_qlora_1x16gb": (1, 16, 48),
+    "qwen3_30b_a3b_1x24gb": (1, 24, 256),
+    "gpt_oss_120b_lora_1x24gb": (1, 24, 96),
+    "qwen3_235b_a22b_qlora_1x24gb": (1, 24, 192),
+    "deepseek_v3_qlora_1x24gb": (1, 24, 128),
 }
 
 
@@ -67,6 +73,12 @@ def plan(tracer, monkeypatch, capsys):
     "codellama_34b_lora_8x24gb",
     "qwen3_8b_1x24gb",
     "qwen2_5_72b_lora_2x24gb",
+    "qwen3_5_27b_qlora_1x16gb",
+    "qwen3_5_35b_a3b_qlora_1x16gb",
+    "qwen3_30b_a3b_1x24gb",
+    "gpt_oss_120b_lora_1x24gb",
+    "qwen3_235b_a22b_qlora_1x24gb",
+    "deepseek_v3_qlora_1x24gb",
 )
 def test_each_scenario_fits_its_machine_as_the_page_says(name, plan):
     gpus, gpu_gib, host_gib = SCENARIOS[name]

@@ -113,8 +113,9 @@ def _faults_with_each_kernel_spoilt():
             yield
 
     device, found = select_device("auto", 0), {}
-    # The others are plain PyTorch on every device, and so have no twin to check.
-    of_twins = [each for each, body in BODIES.items() if body.__module__.startswith("torchtitan_ext.kernels")]
+    # These are plain PyTorch on every device, and so have no twin to check.
+    references = ("looped_matmul", "add_looped_product", "dequantize_fp8", "blockwise_attention", "plain_delta_rule")
+    of_twins = [each for each in BODIES if not each.name().partition("::")[2].startswith(references)]
     for spoilt in (None, *of_twins):
         with patch.object(comparison, "using_twins", using_spoilt_twins):
             found[spoilt and spoilt.name()] = list(find_faults(list(TWINS), device, "bfloat16", Sizes(vocab_size=99)))

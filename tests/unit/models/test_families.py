@@ -44,14 +44,14 @@ PUBLISHED = {
 
 def read(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return read_architecture(ModelFiles(str(folder)))
+    return read_architecture(ModelFiles(str(folder)), implementation="native")
 
 
 @pytest.mark.parametrize("hub_id", PUBLISHED)
 def test_a_well_known_size_has_the_parameters_that_transformers_gives_it(hub_id, tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    args = _published(hub_id, [])
+    args = _published(hub_id, [], "auto")
     assert read(tmp_path, hf_config(args, "bfloat16")) == args == args_from_json(json.loads(json.dumps(asdict(args))))
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
@@ -62,7 +62,7 @@ def test_a_well_known_size_has_the_parameters_that_transformers_gives_it(hub_id,
 
 @pytest.mark.parametrize("hub_id", ["Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-8B-AWQ", "Qwen/Qwen2.5-VL-7B", "a/gemma-3-9b"])
 def test_a_name_that_only_resembles_one_is_not_guessed_at(hub_id):
-    assert _published(hub_id, []) is None
+    assert _published(hub_id, [], "native") is None
 
 
 @pytest.mark.parametrize("model_type", PARTICULARS)

@@ -26,8 +26,8 @@ TOKENS = torch.randint(384, (2, 96), generator=torch.Generator().manual_seed(0))
 UP_PROJ = "model.layers.1.mlp.up_proj.weight"
 
 
-def open_model(location):
-    options = ModelOptions(pretrained=str(location))
+def open_model(location, **options):
+    options = ModelOptions(pretrained=str(location), **options)
     args = architecture(options, FRESH)
     return args, starting_weights(options, FRESH, args, seed=0)
 
@@ -143,8 +143,8 @@ def test_a_tied_matrix_is_found_under_either_name(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "phi3"}, "model_type is 'phi3'. What loads is .* llama, qwen2, qwen3"),
-        ({"model_type": "qwen3_moe", "num_experts": 8}, "'qwen3_moe', a mixture of experts. What loads is a dense"),
+        ({"model_type": "phi3"}, "model_type is 'phi3'. The native families are .* llama, qwen2, qwen3"),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "'qwen3_moe', a mixture of experts. The native families are dense"),
         ({"attention_bias": True}, "sets attention_bias to true"),
         ({"hidden_act": "gelu"}, 'sets hidden_act to "gelu"'),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type to "dynamic"'),
@@ -160,7 +160,7 @@ def test_a_tied_matrix_is_found_under_either_name(tmp_path):
 def test_a_config_that_cannot_be_followed_is_refused(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(UserError, match=message):
-        open_model(folder)
+        open_model(folder, implementation="native")
 
 
 @pytest.mark.parametrize(

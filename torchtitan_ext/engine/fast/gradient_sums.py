@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_ext.engine.fast.unit_state import UnitState
+from torchtitan_ext.kernels.grouped_matmul import add_grouped_product
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.parallel.fsdp import ShardedParameter
 
@@ -94,12 +95,22 @@ class ParameterSum:
             else:  # the shards lie apart, so each is one matmul of a batch
                 add_product(total.unflatten(1, (-1, columns)), by_shard, x.expand(shards, -1, -1), is_first)
 
+    def add_grouped_product(self, output_grad: Tensor, x: Tensor, bounds: Tensor) -> None:
+        """The same for a stack of experts, each of which has the rows within its `bounds`."""
+        self._received.add(self._name)
+        shards, is_first = self._place((len(bounds) - 1) * output_grad.shape[1] * x.shape[1])
+        add_grouped_product(shards, output_grad, x, bounds, is_first)
+
+    def _place(self, numel: int) -> tuple[Tensor, bool]:
+        shards, is_first = self._unit_sum.place_of(self._parameter)
+        if is_first and (full_shards := numel // shards.shape[1]) < len(shards):
+            shards[full_shards:].zero_()  # FSDP's padding
+        return shards, is_first
+
     def _parts(self, numel: int) -> tuple[list[tuple[Tensor, slice]], bool]:
         """Where the flat gradient goes: the full shards, and then a short one if the rows do not divide evenly."""
-        shards, is_first = self._unit_sum.place_of(self._parameter)
+        shards, is_first = self._place(numel)
         full_shards, left_over = divmod(numel, shards.shape[1])
-        if is_first and full_shards < len(shards):
-            shards[full_shards:].zero_()  # FSDP's padding
         parts = [(shards[:full_shards], slice(0, numel - left_over))]
         if left_over:
             parts.append((shards[full_shards : full_shards + 1, :left_over], slice(numel - left_over, numel)))

@@ -6,6 +6,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
+from torchtitan_ext.kernels.triton.matmul_tiles import MatmulTile
 from torchtitan_ext.kernels.triton.tiles import Tile
 
 _MAX_REMEMBERED = 4096  # each count of tokens is another call, though not another compilation
@@ -15,9 +16,13 @@ _launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
 def launch(
-    kernel: triton.JITFunction, grid: tuple[int, int], tile: Tile, *arguments: Any, values_per_thread: int = 16
+    kernel: triton.JITFunction,
+    grid: tuple[int, int],
+    tile: Tile | MatmulTile,
+    *arguments: Any,
+    values_per_thread: int = 16,
 ) -> None:
-    """The kernel takes `arguments`, of which the first is a tensor, and then the tile's rows and columns."""
+    """The kernel takes `arguments`, of which the first is a tensor, and then the tile's sizes."""
     device_index = arguments[0].get_device()
     call, values = [id(kernel), grid, tile, device_index], []
     for argument in arguments:

@@ -9,7 +9,7 @@ from torchtitan_ext.kernels.triton.tiles import load, own_tile, store, tile_for
 
 
 @triton.jit
-def _sigmoid_and_slope(gate: tl.tensor, IS_GELU: tl.constexpr) -> tuple:
+def sigmoid_and_slope(gate: tl.tensor, IS_GELU: tl.constexpr) -> tuple:
     """sigmoid(z), and gate x dz/dgate."""
     z, slope = gate, gate
     if IS_GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), where u is sqrt(2 / pi) x (gate + 0.044715 gate^3)
@@ -26,7 +26,7 @@ def _forward(
     row, column, inside = own_tile(rows, WIDTH, ROWS, COLUMNS)
     at = row * WIDTH + column
     gate, up = load(gates + at, inside), load(ups + at, inside)
-    sigmoid, _ = _sigmoid_and_slope(gate, IS_GELU)
+    sigmoid, _ = sigmoid_and_slope(gate, IS_GELU)
     store(outputs + at, gate * sigmoid * up, inside)
 
 
@@ -38,7 +38,7 @@ def _backward(
     row, column, inside = own_tile(rows, WIDTH, ROWS, COLUMNS)
     at = row * WIDTH + column
     grad, gate, up = load(grads + at, inside), load(gates + at, inside), load(ups + at, inside)
-    sigmoid, slope = _sigmoid_and_slope(gate, IS_GELU)
+    sigmoid, slope = sigmoid_and_slope(gate, IS_GELU)
     store(gate_grads + at, grad * up * sigmoid * (1 + slope * (1 - sigmoid)), inside)
     store(up_grads + at, grad * gate * sigmoid, inside)
 

@@ -22,15 +22,23 @@ from torchtitan_ext.models.hf.names import (
     PEFT_PREFIX,
     PEFT_WEIGHTS_FILE,
     hf_layer,
+    is_stacked_b,
+    peft_holder,
     peft_layer,
+    peft_shape,
 )
-from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors
+from torchtitan_ext.models.hf.tensor_files import StoredTensor, open_tensors, read_whole
 from torchtitan_ext.models.source import fetch_tokenizer_settings
 from torchtitan_ext.models.spec import TOKEN_ROWS, Adapter, ModelSpec, ParameterSpec
 from torchtitan_ext.models.weights.pretrained import read_box
 
 _VARIANTS = (
-    *("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "target_parameters"),
+    *(
+        "use_dora",
+        "lora_bias",
+        "layer_replication",
+        "alora_invocation_tokens",
+    ),
     *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
 )
 # Other starts, such as PiSSA's, take a part out of the base, and the adapter is right only on what is left.
@@ -93,6 +101,7 @@ class PeftAdapter:
             raise UserError(f"The {PEFT_CONFIG_FILE} of {self._location} has a bad value ({error}). Mend it.") from None
 
     def _describe(self, spec: ModelSpec, stored: dict[str, StoredTensor], dropout: float) -> ModelSpec:
+        spec = self._with_adapted_experts(spec, stored)
         for weight in plain_spec(spec.args).parameters.values():
             layer = hf_layer(spec, weight.module)
             if weight.role != "embedding" and (a := stored.get(f"{layer}.{PEFT_LEAVES['lora_a']}")):
@@ -100,7 +109,7 @@ class PeftAdapter:
                 spec = spec.with_adapters([weight.module], adapter)
             if f"{layer}.{PEFT_LEAVES[TOKEN_ROWS]}" in stored:
                 spec = spec.with_trained_rows(weight.module, self._token_ids(spec, weight.module))
-            if weight.hf_name in stored and weight.hf_is_transposed:
+            if weight.hf_name in stored and (weight.hf_is_transposed or weight.experts):
                 raise UserError(f"{self._location} holds {weight.hf_name} whole. Merge it with PEFT first.")
             if weight.hf_name in stored:
                 spec = spec.trained([weight.name])
@@ -108,7 +117,7 @@ class PeftAdapter:
         self.tensors = {}
         for name, each in spec.parameters.items():
             leaf = PEFT_LEAVES[name.rpartition(".")[2]] if each.role == "adapter" else None
-            key = f"{hf_layer(spec, each.module)}.{leaf}" if leaf else str(each.hf_name)
+            key = _adapter_key(spec, each.module, leaf) if leaf else str(each.hf_name)
             if leaf or key in stored:
                 self.tensors[name] = self._checked(stored.pop(key, None), key, each, spec.args), each
         if any(max(ids) >= spec.args.vocab_size for ids in spec.trained_rows.values()):
@@ -130,8 +139,32 @@ class PeftAdapter:
             raise self._for_another_model(f"there is no place for its {first_few(list(stored), 1)}")
         return spec
 
+    def _with_adapted_experts(self, spec: ModelSpec, stored: dict[str, StoredTensor]) -> ModelSpec:
+        if any(re.search(r"\bexperts\.\d+\.", key) for key in stored) and spec.expert_stacks:
+            raise UserError(
+                f"{self._location} has an adapter of its own for each expert, as PEFT made them on transformers 4. "
+                "Load it with today's PEFT, which converts it, and save it again."
+            )
+        targets = self.config.get("target_parameters") or []
+        by_target = {t: [each for each in spec.expert_stacks if f".{each.hf_name}".endswith(f".{t}")] for t in targets}
+        if others := [target for target, stacks in by_target.items() if not stacks]:
+            raise UserError(
+                f"{self._location} is not a plain LoRA adapter: it sets target_parameters to {others[0]}, which is no "
+                "stack of this model's experts. Merge it with PEFT first."
+            )
+        stacks = [each for each in spec.expert_stacks if any(each in own for own in by_target.values())]
+        named = spec.with_adapters([each.module for each in stacks], Adapter(1, 1))  # the keys depend on which they are
+        for stack in stacks:
+            a = stored.get(_adapter_key(named, stack.module, PEFT_LEAVES["lora_a"]))
+            rank = max(1, a.shape[0] // (stack.experts or 1)) if a else 1  # one that is missing is reported later
+            spec = spec.with_adapters([stack.module], Adapter(rank, self._alpha(spec, stack.module, rank)))
+        return spec
+
     def read(self, name: str, box: Box) -> Tensor:
-        return read_box(*self.tensors[name], box)
+        tensor, parameter = self.tensors[name]
+        if not is_stacked_b(parameter):
+            return read_box(tensor, parameter, box)
+        return read_whole(tensor).unflatten(1, (parameter.shape[1], -1)).permute(2, 0, 1).flatten(0, 1)[box.slices]
 
     def _by_hf_name(self, args: ModelArgs) -> dict[str, StoredTensor]:
         """An adapter of another part of the model is left out with that part."""
@@ -151,15 +184,19 @@ class PeftAdapter:
     def _checked(self, tensor: StoredTensor | None, key: str, each: ParameterSpec, args: ModelArgs) -> StoredTensor:
         if tensor is None or tensor.dtype is None:
             raise UserError(f"{self._location} lacks {key}, or has it quantised. Download it again.")
-        if tensor.shape != each.shape:
+        if tensor.shape != (shape := peft_shape(each)):
             is_vocabulary = each.shape[0] == args.vocab_size and each.shape[1:] == tensor.shape[1:]
-            raise self._for_another_model(f"its {key} is {list(tensor.shape)}, not {list(each.shape)}", is_vocabulary)
+            raise self._for_another_model(f"its {key} is {list(tensor.shape)}, not {list(shape)}", is_vocabulary)
         return tensor
 
     def _for_another_model(self, evidence: str, is_vocabulary: bool = False) -> UserError:
         base = self.config.get("base_model_name_or_path") or "the model that it was trained on"
         fix = "If it has added tokens, list them in model.new_tokens" if is_vocabulary else f"Use it with {base}"
         return UserError(f"{self._location} is an adapter for another model: {evidence}. {fix}.")
+
+
+def _adapter_key(spec: ModelSpec, layer: str, leaf: str) -> str:
+    return f"{peft_holder(spec, layer, str(hf_layer(spec, layer)))}.{leaf}"
 
 
 def _first_match(by_pattern: Mapping[str, Any], spec: ModelSpec, layer: str) -> Any:

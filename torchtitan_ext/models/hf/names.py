@@ -29,7 +29,9 @@ def hf_layer(spec: ModelSpec, layer: str) -> str | None:
     if layer == HEAD:  # which has none of its own if it is tied
         return family_named(spec.args.family).hf_head(spec.args)
     weight = plain_spec(spec.args).parameters.get(f"{layer}.weight")
-    return weight.hf_name.rpartition(".")[0] if weight and weight.hf_name else None
+    if weight is None or weight.hf_name is None:
+        return None
+    return weight.hf_name if weight.experts else weight.hf_name.rpartition(".")[0]  # there a stack is no module
 
 
 def peft_layer(spec: ModelSpec, layer: str) -> str | None:
@@ -42,4 +44,29 @@ def peft_tensor_name(spec: ModelSpec, parameter: ParameterSpec) -> str:
     """Of an adapter's matrix, or of a weight that is saved whole beside the adapters."""
     leaf = parameter.name.rpartition(".")[2]
     leaf = PEFT_LEAVES[leaf] if parameter.role == "adapter" else leaf
-    return f"{PEFT_PREFIX}{peft_layer(spec, parameter.module)}.{leaf}"
+    return f"{PEFT_PREFIX}{peft_holder(spec, parameter.module, str(peft_layer(spec, parameter.module)))}.{leaf}"
+
+
+def peft_holder(spec: ModelSpec, layer: str, name: str) -> str:
+    """The module that has the adapter of `layer`, whose own name is `name`.
+
+    For each stack that it adapts, PEFT wraps the experts' module once more, so the first stack's is the innermost.
+    """
+    siblings = [
+        each.module for each in spec.expert_stacks if each.module.rpartition(".")[0] == layer.rpartition(".")[0]
+    ]
+    if layer not in siblings:
+        return name
+    later = sum(each in spec.adapters for each in siblings[siblings.index(layer) + 1 :])
+    return name.rpartition(".")[0] + ".base_layer" * later
+
+
+def is_stacked_b(parameter: ParameterSpec) -> bool:
+    """PEFT keeps such a matrix as (outputs, rank x experts), with the expert last. It stacks A as we do."""
+    return parameter.experts is not None and parameter.name.endswith(".lora_b")
+
+
+def peft_shape(parameter: ParameterSpec) -> tuple[int, ...]:
+    if not (parameter.experts and is_stacked_b(parameter)):
+        return parameter.shape
+    return parameter.shape[0] // parameter.experts, parameter.shape[1] * parameter.experts

@@ -56,6 +56,25 @@ class _PlainDtype:
         return self.stored_dtype if self.stored_dtype in SAFETENSORS_DTYPES.values() else None
 
 
+@dataclass(frozen=True)
+class StoredMatrix(_PlainDtype):
+    """One row of `stack`, seen as a matrix."""
+
+    stack: StoredTensor
+    index: int
+    shape: tuple[int, ...]
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:  # type: ignore[override]
+        return self.stack.stored_dtype
+
+    def read(self, rows: Sequence[int], columns: range) -> Tensor:
+        first, stop, width = min(rows), max(rows) + 1, self.shape[1]
+        span = self.stack.read(range(self.index, self.index + 1), range(first * width, stop * width)).view(-1, width)
+        own = span if rows == range(first, stop) else span[torch.tensor(rows) - first]
+        return own[:, columns.start : columns.stop].contiguous()
+
+
 def open_tensors(path: Path) -> dict[str, StoredTensor]:
     try:
         return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickled(path)

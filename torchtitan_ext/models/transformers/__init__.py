@@ -4,7 +4,8 @@
     survey.py     runs it there once, and finds its blocks and what passes between them
     model.py      the units. The first runs the model's own forward with stand-ins for the blocks
     tail.py       replays what the model does after its last block, on a chunk of tokens
-    interfaces.py our attention and experts, behind transformers' interfaces for them
+    interfaces.py our attention, behind transformers' interface for it
+    experts.py    likewise our experts. balance.py has their figures and the routers' balancing loss
     twins.py      fused norms, MLPs and projections, for the modules that a probe shows to compute the same
     gated_delta_net.py  the same for Qwen3.5's linear attention, which also gets the examples' boundaries
     check.py      at the start of a run, holds each unit against the model's own forward, and probes packing

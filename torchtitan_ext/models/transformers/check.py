@@ -1,6 +1,6 @@
 """Before a run: does each of our units compute what the model's own forward does, also on packed examples?
 
-The model's own forward runs once, on its own attention and experts, with each unit's weights gathered in turn. As it
+The model's own forward runs once, on its own attention and no twins, with each unit's weights gathered in turn. As it
 passes a block, our unit gets the same input, with the examples packed into one row. Then it gets that again with the
 first example all NaN: a NaN in any other example is a leak, however faint.
 """
@@ -155,7 +155,7 @@ class _Check:
 
     @contextmanager
     def _as(self, whose: str) -> Iterator[None]:
-        """With the attention, experts and kernels that are "ours", or "its own"."""
+        """With the attention and the kernels that are "ours", or "its own"."""
         is_ours = whose == "ours"
         self._choose(is_ours)
         try:
@@ -166,6 +166,6 @@ class _Check:
 
     def _choose(self, is_ours: bool) -> None:
         name = OURS if is_ours else "eager"
-        choose_implementations(self._configs, None if self._survey.own_attention else name, name)
+        choose_implementations(self._configs, None if self._survey.own_attention else name)
         for block in self._model.layers:
             vars(block)["packing"].runs_own_code = not is_ours

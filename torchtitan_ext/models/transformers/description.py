@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.chain import BLOCKS, EMBEDDING, HEAD, HIDDEN, LOGITS, Costs, UnitSpec
-from torchtitan_ext.models.kernel_sizes import Sizes
+from torchtitan_ext.models.kernel_sizes import ExpertSizes, Sizes
 from torchtitan_ext.models.spec import ParameterSpec, Role
+from torchtitan_ext.models.transformers.balance import BUSIEST, IDLE, routers_of
+from torchtitan_ext.models.transformers.experts import probe_gating, stack_parameter
 from torchtitan_ext.models.transformers.family import TransformersArgs
 from torchtitan_ext.models.transformers.gated_delta_net import probe_delta_net
 from torchtitan_ext.models.transformers.probes import is_transposed_linear, probe_mlp, probe_norm, works_as_linear
@@ -62,6 +64,10 @@ class Description:
         self.tail = _by_short_name([path for path in survey.tail_modules if path != self.head_path])
         self._holders = {path for path in (*self.stem.values(), *self.tail.values()) if self.holds_blocks(path)}
         self.parameters = list(self._parameters())
+        stacks = [each for each in self.parameters if each.is_expert_stack]
+        self.last_layer_with_experts = stacks[-1].block if stacks else None
+        # The place of the logits among each router's results, by its path. None if there is no balancing loss.
+        self.routers = {self._paths[router]: index for router, index in routers_of(survey.model)} if stacks else {}
         self._check_new_tokens()
         self.kernel_sizes = self._kernel_sizes()
         self.has_table_of_positions = any(
@@ -97,19 +103,20 @@ class Description:
                         f"its {_joined(theirs, leaf)} is a single number or an integer, which FSDP cannot shard"
                     )
                 is_trained = id(parameter) in self.survey.with_gradient
+                if own_name := stack_parameter(module, leaf):
+                    yield _of_experts(f"{ours}.{own_name}", _joined(theirs, leaf), shape, module)
+                    continue
                 role = self._role(ours, theirs, module, leaf) if is_trained else "other"
                 is_transposed = leaf == "weight" and role in ("attention", "mlp") and is_transposed_linear(module)
                 shape = shape[::-1] if is_transposed else shape
                 if ours in (EMBEDDING, HEAD) and self.args.vocab_size > self.args.base.vocab_size:
                     shape = (self.args.vocab_size, *shape[1:])
-                used = getattr(module, "top_k", None) if role == "mlp" and len(shape) > 2 else None
                 yield ParameterSpec(
                     name,
                     shape,
                     role,
                     _joined(theirs, leaf),
                     is_trained=is_trained,
-                    used_per_token=used,
                     hf_is_transposed=is_transposed,
                 )
 
@@ -118,8 +125,6 @@ class Description:
             return "embedding"
         if not ours.startswith(f"{BLOCKS}."):
             return "head" if ours == HEAD else "other"
-        if hasattr(module, "_apply_gate") and hasattr(module, "top_k"):
-            return "mlp" if module.get_parameter(leaf).ndim > 2 else "other"
         if theirs in self.survey.called and (works_as_linear(module) or is_transposed_linear(module)):
             parent = self.survey.model.get_submodule(theirs.rpartition(".")[0])
             if any(hasattr(each, "_apply_gate") for each in parent.children()):
@@ -158,7 +163,10 @@ class Description:
         block = self.survey.blocks[layer]
         reads = (HIDDEN, *dict.fromkeys([*block.inputs.values(), *names_in(block.gets)]))
         writes = self._widths([HIDDEN, *names_in(block.puts)])
-        return UnitSpec(f"block {layer}", (f"{BLOCKS}.{layer}",), layer, reads, writes, self._costs(layer, block))
+        figures = (BUSIEST, IDLE) if _experts_in(self.survey.model.get_submodule(block.path)) else ()
+        return UnitSpec(
+            f"block {layer}", (f"{BLOCKS}.{layer}",), layer, reads, writes, self._costs(layer, block), figures
+        )
 
     def _tail_unit(self) -> UnitSpec:
         return UnitSpec("loss", (HEAD, TAIL), writes={LOGITS: self.args.vocab_size}, needs_weights_in_backward=False)
@@ -169,16 +177,19 @@ class Description:
         linears = [each for each in own if each.is_block_matrix]
         # A gated MLP has three matrices of the model's width by its own.
         mlp_width = sum(each.active_numel for each in own if each.role == "mlp") // (3 * dim)
+        # Each choice of a token is a row of its own: copied from the token, and summed back to it.
+        rows = sum(each.experts_use.top_k * dim for each in _experts_in(self.survey.model.get_submodule(block.path)))
+        stacks = [each for each in own if each.is_expert_stack]
         return Costs(
             kept_outside_mlp=dim + sum(2 * each.heads * each.head_dim for each in uses),
-            kept_in_mlp=2 * mlp_width,
+            kept_in_mlp=2 * mlp_width + rows,
             mlp_width=mlp_width,
             attention_width=sum(each.heads * each.head_dim for each in uses),
             window=uses[0].window if uses else None,
-            moved_forward=16 * dim + 3 * mlp_width,  # RoPE and the residual stream are not fused here
-            moved_backward=15 * dim + 5 * mlp_width,
-            linear_inputs=sum(each.shape[1] for each in linears),
-            linear_outputs=sum(each.shape[0] for each in linears),
+            moved_forward=16 * dim + 3 * mlp_width + 2 * rows,  # RoPE and the residual stream are not fused here
+            moved_backward=15 * dim + 5 * mlp_width + 3 * rows,
+            linear_inputs=sum(each.shape[1] * (each.used_per_token or 1) for each in linears + stacks),
+            linear_outputs=sum(each.active_numel // each.shape[1] for each in linears + stacks),
             recomputes_last_matmul=block.reads_last_linear,
         )
 
@@ -207,7 +218,10 @@ class Description:
             )
             for use in _attention_uses(self.survey.model)
         ]
-        return list(dict.fromkeys(kinds)) or [sizes]
+        first, *others = list(dict.fromkeys(kinds)) or [sizes]
+        if layers := _experts_in(self.survey.model):  # their stacks are as a run's extensions leave them
+            first = replace(first, experts=ExpertSizes(layers[0].experts_use.top_k, probe_gating(layers[0])))
+        return [first, *others]
 
 
 @functools.lru_cache(maxsize=8)
@@ -221,6 +235,19 @@ def names_in(entries: dict[Any, Any]) -> list[str]:
 
 def _attention_uses(root: Any) -> list[Any]:
     return [module.attention_use for module in root.modules() if hasattr(module, "attention_use")]
+
+
+def _experts_in(root: Any) -> list[Any]:
+    return [module for module in root.modules() if hasattr(module, "experts_use")]
+
+
+def _of_experts(name: str, hf_name: str, hf_shape: tuple[int, ...], module: Any) -> ParameterSpec:
+    """A stack or its bias, with the experts one below the other."""
+    (experts, *sides), is_weight = hf_shape, len(hf_shape) > 2
+    is_transposed = is_weight and module.is_transposed
+    outputs, *inputs = sides[::-1] if is_transposed else sides
+    use = {"hf_is_transposed": is_transposed, "experts": experts, "used_per_token": module.experts_use.top_k}
+    return ParameterSpec(name, (experts * outputs, *inputs), "mlp" if is_weight else "other", hf_name, **use)
 
 
 def _by_short_name(paths: list[str]) -> dict[str, str]:

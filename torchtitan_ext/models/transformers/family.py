@@ -7,7 +7,7 @@ import importlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from torchtitan_ext.errors import UserError
@@ -15,6 +15,7 @@ from torchtitan_ext.machine.collector import paused_gc
 from torchtitan_ext.models.args import TRANSFORMERS_FAMILY, ModelArgs
 from torchtitan_ext.models.chain import UnitSpec
 from torchtitan_ext.models.family import ModelFamily
+from torchtitan_ext.models.hf.quantised.settings import read_quantization
 from torchtitan_ext.models.kernel_sizes import Sizes
 from torchtitan_ext.models.spec import ModelSpec
 from torchtitan_ext.models.transformers.published import published_config
@@ -103,7 +104,7 @@ class TransformersFamily(ModelFamily):
 
     def published(self, hub_id: str) -> ModelArgs | None:
         config = published_config(hub_id)
-        return None if config is None else self.from_hf_config(config)
+        return None if config is None else replace(self.from_hf_config(config), quantization=read_quantization(config))
 
     def spec(self, args: ModelArgs) -> ModelSpec:
         return ModelSpec(args, {}).with_parameters(_described(args).parameters)

@@ -18,7 +18,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from torchtitan_ext.models.hf.stacks import Joined, matrices_of
 from torchtitan_ext.models.hf.tensor_files import StoredTensor, read_whole
+from torchtitan_ext.models.spec import ParameterSpec
 from torchtitan_ext.models.transformers.build import as_user_error
 from torchtitan_ext.models.transformers.description import Description
 
@@ -41,12 +43,13 @@ class FolderLayout:
         self.plain: dict[str, list[str]] = {}  # the stored names of a tensor that is only renamed, by the module's
         self.converted: dict[str, Conversion] = {}
         self.tensors: dict[str, StoredTensor] = {}  # as our module has them, by transformers' names
+        self.pieces: dict[str, list[str]] = {}  # of a converted stack that is only these stored matrices, in order
         transforms, state = get_model_conversion_mapping(model), model.state_dict(keep_vars=True)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         ours = {id(state[each.hf_name]): each.hf_name for each in description.parameters}  # a tied one has two names
-        transposed = {each.hf_name for each in description.parameters if each.hf_is_transposed}
+        transposed = {each.hf_name for each in description.parameters if each.hf_is_transposed and not each.experts}
 
         conversions: dict[str, Conversion] = {}
         for key in sorted(stored, key=dot_natural_key):
@@ -68,6 +71,15 @@ class FolderLayout:
         for name, conversion in conversions.items():
             with as_user_error(f"The tensors for {name} do not fit each other"):
                 self._add(conversion)
+
+    def rows_of(self, parameter: ParameterSpec) -> StoredTensor:
+        """In the shape that our module has."""
+        name = str(parameter.hf_name)
+        if parameter.experts is None:
+            return self.tensors[name]
+        if name in self.pieces and not parameter.hf_is_transposed:
+            return Joined([self.stored[key] for key in self.pieces[name]], parameter.shape)
+        return Joined(matrices_of(self.tensors[name], parameter.hf_is_transposed), parameter.shape)
 
     def _add(self, conversion: Conversion) -> None:
         shapes_by_input: dict[Any, dict[str, torch.Size]] = {}
@@ -94,6 +106,8 @@ class FolderLayout:
         for name, shape in whole.items():
             starts = list(accumulate((shapes_of(part)[name][0] for part in conversion.parts), initial=0))
             self.converted[name] = conversion
+            if is_by_rows and len(shape) == 3 and len(whole) == 1 and _only_joins(conversion):
+                self.pieces[name] = [key for part in conversion.parts for _, key in part]
             self.tensors[name] = Converted(
                 tuple(shape), dtype, starts, functools.partial(self._part_of, conversion, name)
             )
@@ -122,6 +136,19 @@ class Converted:
             matrix = self.read_part(part).reshape(-1, math.prod(self.shape[1:]))
             pieces.append(matrix[torch.tensor(list(own)) - self.starts[part], columns.start : columns.stop])
         return torch.cat(pieces)
+
+
+def _only_joins(conversion: Conversion) -> bool:
+    """Whether each part's matrices are just put one below the other, as small ones show."""
+    part = conversion.parts[0]
+    matrices = torch.arange(len(part) * 24.0).view(len(part), 4, 6)
+    try:
+        (found,) = conversion.convert(
+            part, dict(zip([key for _, key in part], matrices, strict=True)).__getitem__
+        ).values()
+    except Exception:  # it needs the real sizes
+        return False
+    return torch.equal(found, matrices.view(1, -1, 6))
 
 
 def _convert(

@@ -1,18 +1,16 @@
-"""Our attention and our experts, registered with transformers' interfaces for them."""
+"""Our attention, registered with transformers' interface for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.moe import ExpertsInterface
 
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.blockwise_attention import blockwise_attention
-from torchtitan_ext.nn.grouped_linear import grouped_linear
 
 # With the first, transformers makes no mask at all. With the second it makes a `Pattern`, from which the survey learns
 # what each module may see.
@@ -50,10 +48,12 @@ class AttentionUse:
 
 @dataclass
 class Packing:
-    """Each block has one, by which it tells its modules the positions of the micro-batch that it is given."""
+    """Each block has one. It tells the block's modules the micro-batch's positions, and they note their routing."""
 
     host_positions: Tensor | None = None
     runs_own_code: bool = False  # while the check runs the model's own forward
+    expert_bounds: list[Tensor] = field(default_factory=list)
+    router_logits: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # of each call
 
 
 def _pattern(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Pattern:
@@ -111,39 +111,16 @@ def _attention(
     return causal_attention(q, k, v, positions, window, scale)[..., :value_width].contiguous(), None
 
 
-def _experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Sort the tokens by expert, multiply by groups, and sum back. Its shapes do not depend on the routing."""
-    (tokens, top_k), experts = top_k_index.shape, len(module.down_proj)
-    if hidden.is_meta:
-        module.top_k = top_k  # for the survey
-    ids, order = top_k_index.flatten().clamp_max(experts).sort(stable=True)  # an id beyond the experts is no expert's
-    counts = ids.new_zeros(experts + 1).scatter_add_(0, ids, torch.ones_like(ids))[:experts]
-    counts = counts if counts.is_meta else counts.cpu()
-
-    def linear(x: Tensor, name: str) -> Tensor:
-        weights = getattr(module, name)
-        out = grouped_linear(x, weights if module.is_transposed else weights.mT, counts)
-        return out + getattr(module, f"{name}_bias")[ids.clamp_max(experts - 1)] if module.has_bias else out
-
-    x = hidden.to(module.down_proj.dtype)[order // top_k]
-    x = module._apply_gate(linear(x, "gate_up_proj")) if module.has_gate else module.act_fn(linear(x, "up_proj"))
-    x = linear(x, "down_proj")
-    if getattr(module, "has_post_expert_norm", False):
-        x = module._apply_post_expert_norm(x, ids.clamp_max(experts - 1))
-    by_token = x[order.argsort()].view(tokens, top_k, -1)
-    return (by_token * top_k_weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
-
-
 def configs_of(model: nn.Module) -> list[Any]:
     """Each that one of its modules reads."""
     found = (getattr(module, "config", None) for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
 
 
-def choose_implementations(configs: list[Any], attention: str | None, experts: str) -> None:
-    """None leaves the attention as it is."""
+def choose_implementations(configs: list[Any], attention: str | None) -> None:
+    """None leaves the attention as it is. The experts are always ours, from `experts.py`."""
     for config in configs:
-        config._experts_implementation = experts
+        config._experts_implementation = OURS
         if attention is not None:
             config._attn_implementation = attention
 
@@ -151,4 +128,3 @@ def choose_implementations(configs: list[Any], attention: str | None, experts: s
 AttentionInterface.register(OURS, _attention)
 AttentionInterface.register(SURVEYING, _surveyed_attention)
 AttentionMaskInterface.register(SURVEYING, _pattern)
-ExpertsInterface.register(OURS, _experts)

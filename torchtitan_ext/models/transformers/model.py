@@ -1,21 +1,26 @@
 """transformers' modules under our names. The modules are shared with transformers' model, which is kept beside them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from torchtitan_ext.models.chain import UnitSpec
 from torchtitan_ext.models.decoder import Decoder
+from torchtitan_ext.models.transformers.balance import AUX_LOSS, Balance
 from torchtitan_ext.models.transformers.build import compute_buffers, meta_model
 from torchtitan_ext.models.transformers.description import Description
+from torchtitan_ext.models.transformers.experts import probe_gating, stack_by_rows
 from torchtitan_ext.models.transformers.gated_delta_net import PackedDeltaNet, probe_delta_net
 from torchtitan_ext.models.transformers.interfaces import OURS, Packing, choose_implementations, configs_of
 from torchtitan_ext.models.transformers.probes import probe_mlp, probe_norm
 from torchtitan_ext.models.transformers.survey import DTYPE, BlockSurvey, Form, Slot
-from torchtitan_ext.models.transformers.twins import FusedLinear, FusedMLP, FusedNorm, SharedInput
+from torchtitan_ext.models.transformers.twins import CastsParameters, FusedLinear, FusedMLP, FusedNorm, SharedInput
 from torchtitan_ext.models.units import Gathered, Unit
 from torchtitan_ext.nn.mixin import has_hooks, mix_in
 from torchtitan_ext.nn.projection import can_fuse_layer
@@ -28,6 +33,7 @@ class Call:
     arguments: Mapping[Slot, Any]
     host_positions: Tensor | None
     tokens: int | None = None  # if it is for one example alone
+    balance: Balance | None = None  # while a mixture of experts is trained
 
 
 class Alias(nn.Module):
@@ -46,12 +52,14 @@ class Block(Alias):
     has_fused_linears = False
     may_draw = True  # random numbers, for dropout or a router's jitter
 
-    def __init__(self, own: nn.Module, survey: BlockSurvey, forms: Mapping[str, Form], reads: Sequence[str]) -> None:
+    top_k = 0  # if it has experts
+
+    def __init__(self, own: nn.Module, survey: BlockSurvey, forms: Mapping[str, Form], spec: UnitSpec) -> None:
         super().__init__(own)
         vars(self).update(_modules=own._modules, last_mlp=None)
-        self.survey, self.forms, self.reads = survey, forms, reads
+        self.survey, self.forms, self.reads, self.layer = survey, forms, spec.reads, spec.layer
         self.packing = Packing()
-        self.can_rerun = len(reads) == 1 and not survey.puts
+        self.can_rerun = len(self.reads) == 1 and not survey.puts
 
     def train(self, mode: bool = True) -> "Block":
         self.own.training = mode
@@ -59,6 +67,7 @@ class Block(Alias):
 
     def forward(self, hidden: Tensor, calls: Sequence[Call], *shared: Tensor) -> Any:
         """The hidden state; or a tuple, if it puts more in the bundle. Several `calls` keep the examples apart."""
+        self.packing.expert_bounds, self.packing.router_logits = [], {}
         if calls[0].tokens is None:
             outputs = self._call(calls[0], hidden, *shared)
         else:
@@ -66,6 +75,10 @@ class Block(Alias):
             pieces = (each.flatten(0, 1).unsqueeze(0).split(lengths, dim=1) for each in (hidden, *shared))
             by_example = [self._call(*each) for each in zip(calls, *pieces, strict=True)]
             outputs = [torch.cat(each, dim=1).view(*hidden.shape[:2], -1) for each in zip(*by_example, strict=True)]
+        if (bounds := self.packing.expert_bounds) and (balance := calls[0].balance) is not None:
+            logits = [torch.cat(each) for each in self.packing.router_logits.values()]
+            outputs[0] = balance.observe(cast(int, self.layer), outputs[0], bounds, logits, self.top_k)
+        self.packing.expert_bounds, self.packing.router_logits = [], {}
         return tuple(outputs) if self.survey.puts else outputs[0]
 
     def graph_terms(self, hidden: Tensor, calls: Sequence[Call]) -> list[Tensor]:
@@ -106,12 +119,13 @@ def call_by_slot(own: Any, arguments: dict[Any, Any]) -> Any:
 
 class TransformersDecoder(Decoder):
     own: Any  # transformers' model. It is no submodule, so each parameter has only our name
+    balancing_weight = 0.0
 
     def __init__(self, description: Description) -> None:
         nn.Module.__init__(self)
         self.args, self.description, survey = description.args, description, description.survey
         own = vars(self)["own"] = meta_model(description.args, torch.float32)
-        choose_implementations(configs_of(own), None if survey.own_attention else OURS, OURS)
+        choose_implementations(configs_of(own), None if survey.own_attention else OURS)
         self._make_linears_plain()
         self._grow_tables()
 
@@ -121,14 +135,14 @@ class TransformersDecoder(Decoder):
 
         self.tok_embeddings, self.stem = own.get_submodule(description.embedding_path), outside(description.stem)
         self.layers = nn.ModuleList(
-            Block(own.get_submodule(block.path), block, survey.forms, unit.reads)
+            Block(own.get_submodule(block.path), block, survey.forms, unit)
             for block, unit in zip(survey.blocks, description.units[1:-1], strict=True)
         )
         self.output, self.tail = own.get_submodule(description.head_path), outside(description.tail)
-        for each in description.parameters:
-            self.get_parameter(each.name).requires_grad_(each.is_trained)
         compute_buffers(own, [module for _, _, module in description.modules(own)])
         self._wire_modules()
+        for each in description.parameters:
+            self.get_parameter(each.name).requires_grad_(each.is_trained)
         self.around_blocks = [each for path, each in own.named_modules() if description.holds_blocks(path)]
         # Where packed examples would see each other: None for the stem, or a block's number. The check may add more.
         self.kept_apart: set[int | None] = {None, *range(len(self.layers))} if survey.own_attention else set()
@@ -152,26 +166,43 @@ class TransformersDecoder(Decoder):
 
     def _wire_modules(self) -> None:
         surveyed = self.description.survey.model
-        for _, path, module in self.description.modules(self.own):
+        for _, path, module in list(self.description.modules(self.own)):
             twin = surveyed.get_submodule(path)  # probed already, which the planner's tensors could not be
             if hasattr(twin, "attention_use"):
                 module.attention_use = twin.attention_use
             if found := probe_norm(twin) or probe_mlp(twin):
                 mix_in(module, FusedNorm if probe_norm(twin) else FusedMLP, probed=found)
+            if hasattr(twin, "experts_use"):
+                module.experts_use = twin.experts_use
+                stack_by_rows(module, probe_gating(twin))
             if delta_net := probe_delta_net(twin):
                 mix_in(module, PackedDeltaNet, probed=delta_net)
         for block in cast(Sequence[Block], self.layers):
             for module in block.own.modules():
                 vars(module)["packing"] = block.packing
+                block.top_k = module.experts_use.top_k if hasattr(module, "experts_use") else block.top_k
             last = self.own.get_submodule((block.survey.last_linear or "").rpartition(".")[0])
             if isinstance(last, FusedMLP) and not block.survey.reads_last_linear:
                 vars(block)["last_mlp"] = last
+
+    def balance_experts(self, loss_weight: float) -> None:
+        routers = self.description.routers
+        if not routers:
+            super().balance_experts(loss_weight)
+        self.balancing_weight = loss_weight
+        for path, index in routers.items():
+            self.own.get_submodule(path).register_forward_hook(partial(_note_logits, index))
+
+    @property
+    def figures(self) -> Counter[str]:
+        return super().figures + Counter([AUX_LOSS] * bool(self.balancing_weight))
 
     def fuse_linears(self, block: Any) -> None:
         """After the extensions have given them adapters or another storage."""
         if block.has_fused_linears:
             return
         block.has_fused_linears, prefix = True, f"{block.survey.path}."
+        self._cast_beside_codes(block)
         groups = [paths for paths in self.description.survey.shared_inputs if paths[0].startswith(prefix)]
         groups += [[prefix + path] for path, _ in block.named_modules() if path]
         for paths in groups:
@@ -181,6 +212,16 @@ class TransformersDecoder(Decoder):
                 shared = SharedInput(layers)
                 for layer in layers:
                     mix_in(layer, FusedLinear, shared_input=shared)
+
+    def _cast_beside_codes(self, block: Block) -> None:
+        """The linear layers and the experts cast for themselves."""
+        if any(getattr(module, "gathers_as_stored", False) for module in block.modules()):
+            for weight in self.description.parameters:
+                if weight.block == block.layer and weight.role in ("norm", "other") and weight.experts is None:
+                    module = self.get_submodule(weight.module)
+                    is_done = isinstance(module, CastsParameters | Block)
+                    if not is_done and self.get_parameter(weight.name).requires_grad:
+                        mix_in(module, CastsParameters)
 
     @property
     def final_norm(self) -> Any:
@@ -217,6 +258,11 @@ class TransformersDecoder(Decoder):
                 assert own is not None
                 like: dict[str, Any] = {"device": device, "dtype": dtype if follows else own.dtype}
                 module._buffers[leaf] = own.to(**like)
+
+
+def _note_logits(index: int, router: Any, _: Any, results: Any) -> None:
+    logits = results[index] if isinstance(results, tuple) else results
+    router.packing.router_logits.setdefault(router, []).append(logits.flatten(0, -2))
 
 
 def _has(model: nn.Module, path: str) -> bool:

@@ -20,9 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.models.transformers import experts  # noqa: F401 - it registers itself
 from torchtitan_ext.models.transformers.build import as_user_error, meta_model, quietly
 from torchtitan_ext.models.transformers.family import TransformersArgs, check_trust
-from torchtitan_ext.models.transformers.interfaces import OURS, SURVEYING, NotOurs, choose_implementations, configs_of
+from torchtitan_ext.models.transformers.interfaces import SURVEYING, NotOurs, choose_implementations, configs_of
 from torchtitan_ext.models.transformers.tail import Recorder, Step
 
 SEQUENCES, TOKENS = 11, 19  # sizes that no model has, so that those two dimensions can be told from the others
@@ -87,7 +88,7 @@ class BlockSurvey:
 
 @dataclass
 class Survey:
-    model: Any  # on the meta device. Its modules have `attention_use` and `top_k` where those apply
+    model: Any  # on the meta device. Its modules have `attention_use` and `experts_use` where those apply
     blocks: list[BlockSurvey]
     forms: dict[str, Form]  # by the name in the bundle
     stem_modules: list[str]  # the outermost that are used before the first block
@@ -105,7 +106,7 @@ class Survey:
 def _survey(config_json: str, remote_code: tuple[str, str | None] | None) -> Survey:
     args = TransformersArgs.of_config(config_json, remote_code)
     model = meta_model(args, DTYPE)
-    choose_implementations(configs_of(model), SURVEYING, OURS)
+    choose_implementations(configs_of(model), SURVEYING)
     try:
         found = _Watcher(model).survey()
         if any(hasattr(module, "attention_use") for module in model.modules()):
@@ -114,7 +115,7 @@ def _survey(config_json: str, remote_code: tuple[str, str | None] | None) -> Sur
     except Exception as error:
         reason = str(error) if isinstance(error, NotOurs) else "its attention does more than ours can"
     model = meta_model(args, DTYPE)
-    choose_implementations(configs_of(model), None, OURS)
+    choose_implementations(configs_of(model), None)
     with as_user_error("its forward cannot be followed without values, which is how its blocks are found"):
         return _Watcher(model).survey(own_attention=reason)
 

@@ -39,6 +39,19 @@ class FusedMLP(nn.Module):
         return project(gated, layers[self.probed.down], is_read=self.is_read)[0]
 
 
+class CastsParameters(nn.Module):
+    """For a module that is trained in a block with quantised layers. FSDP casts nothing there, so it may get fp32."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        own = dict(self._parameters)
+        cast: Any = {name: each.to(x.dtype) for name, each in own.items() if each is not None}
+        self._parameters.update(cast)
+        try:
+            return super().forward(x, *args, **kwargs)
+        finally:
+            self._parameters.update(own)
+
+
 class SharedInput:
     """Linear layers that their module calls on one tensor, one by one. The first call does the work of them all."""
 

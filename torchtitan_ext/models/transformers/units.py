@@ -12,6 +12,7 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.device import upload
 from torchtitan_ext.models.chain import HIDDEN, UnitSpec
 from torchtitan_ext.models.transformers import survey
+from torchtitan_ext.models.transformers.balance import Balance
 from torchtitan_ext.models.transformers.model import Call, TransformersDecoder
 from torchtitan_ext.models.transformers.tail import Step, replay
 from torchtitan_ext.models.units import BlockUnit, Bundle, Context, OutputUnit, Unit
@@ -62,14 +63,18 @@ class StemUnit(Unit):
         for module in self.model.around_blocks:
             module.training = self.training
         positions, apart = context.host_positions, self.model.kept_apart
+        last_layer = self.model.description.last_layer_with_experts
+        is_watched = self.training and last_layer is not None
+        balance = Balance(context, self.model.balancing_weight, last_layer or 0) if is_watched else None
+        run = partial(self._run, balance)
         if positions is None or len(apart) <= len(self._survey.blocks):
             on_device = context.positions
             if on_device is None and positions is not None:
                 on_device = upload(positions, context.inputs.device)
-            outputs, context.prepared["whole"] = self._run(context.inputs, on_device, positions)
+            outputs, context.prepared["whole"] = run(context.inputs, on_device, positions)
         if positions is not None and apart:
             examples = [context.inputs[rows, start:stop] for rows, start, stop in example_spans(positions)]
-            bundles, calls = zip(*(self._run(tokens, None, None, tokens.shape[1]) for tokens in examples), strict=True)
+            bundles, calls = zip(*(run(tokens, None, None, tokens.shape[1]) for tokens in examples), strict=True)
             context.prepared["apart"] = list(zip(*calls, strict=True))
             if None in apart:
                 shape = (*context.inputs.shape, -1)
@@ -78,7 +83,12 @@ class StemUnit(Unit):
         return outputs | {HIDDEN: outputs[HIDDEN].requires_grad_()}
 
     def _run(
-        self, tokens: Tensor, positions: Tensor | None, host_positions: Tensor | None, length: int | None = None
+        self,
+        balance: Balance | None,
+        tokens: Tensor,
+        positions: Tensor | None,
+        host_positions: Tensor | None,
+        length: int | None = None,
     ) -> tuple[dict[str, Tensor], list[Call]]:
         blocks, forms, calls, outputs = self._survey.blocks, self._survey.forms, [], {}
 
@@ -89,7 +99,7 @@ class StemUnit(Unit):
                 outputs[HIDDEN] = forms[HIDDEN].to_bundle(hidden)
             for slot, name in block.inputs.items():
                 outputs[name] = forms[name].to_bundle(arguments.pop(slot))
-            calls.append(Call(arguments, host_positions, length))
+            calls.append(Call(arguments, host_positions, length, balance))
             if layer == len(blocks) - 1:
                 raise _LastBlock
             return hidden if block.result_length is None else (hidden, *[None] * (block.result_length - 1))

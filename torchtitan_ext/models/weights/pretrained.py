@@ -42,7 +42,7 @@ class HuggingFaceWeights:
         if family_named(args.family).keeps_folder_layout:
             self.layout = _layout(args, folder.tensors)
             _check_shapes(self.layout.tensors, args, files.location)
-            self._tensors = {name: self.layout.tensors[str(each.hf_name)] for name, each in self._parameters.items()}
+            self._tensors = {name: self.layout.rows_of(each) for name, each in self._parameters.items()}
             return
         text_name = family_named(args.family).text_name
         stored = {name: tensor for stored_name, tensor in folder.tensors.items() if (name := text_name(stored_name))}
@@ -107,7 +107,7 @@ def read_box(tensor: StoredTensor, parameter: ParameterSpec, box: Box) -> Tensor
 
 
 def _check_shapes(stored: dict[str, StoredTensor], args: ModelArgs, location: str) -> None:
-    shapes = {each.hf_name or name: each.shape for name, each in plain_spec(args).parameters.items()}
+    shapes = {each.hf_name or name: each.hf_shape for name, each in plain_spec(args).parameters.items()}
     if missing := [name for name in shapes if name not in stored]:
         fix = "If it shares the embedding, set tie_word_embeddings to true in config.json"
         raise UserError(

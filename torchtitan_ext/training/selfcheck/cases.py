@@ -1,5 +1,6 @@
 """For each twin, a small computation through the functions that training calls. It gives its results by name."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 from torchtitan_ext.config.sections.training import OptimizerOptions
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.kernels.twins import Twin, uses_twin
-from torchtitan_ext.models.kernel_sizes import DeltaNetSizes, Sizes
+from torchtitan_ext.models.kernel_sizes import DeltaNetSizes, ExpertSizes, Sizes, StackSizes
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.cross_entropy import cross_entropy_in_place
 from torchtitan_ext.nn.delta_rule import gated_delta_rule
+from torchtitan_ext.nn.experts import ExpertStack, Routing, gate_rows
 from torchtitan_ext.nn.lora import NF4Linear, add_adapter
 from torchtitan_ext.nn.norm import ZeroCenteredRMSNorm, add_and_normalize, normalize
 from torchtitan_ext.nn.projection import project
@@ -37,6 +39,13 @@ class Draw:
 
     def on_host(self, *shape: int, std: float = 1.0) -> Tensor:
         return torch.randn(shape, generator=self._generator).mul_(std).bfloat16().float()
+
+    def words(self, *shape: int, bytes_in: range) -> Tensor:
+        """Random bytes, held as fp32."""
+        drawn = torch.randint(
+            bytes_in.start, bytes_in.stop, (*shape[:-1], 4 * shape[-1]), generator=self._generator, dtype=torch.uint8
+        )
+        return drawn.view(torch.float32).to(self.device)
 
     def leaf(self, *shape: int, std: float = 1.0) -> nn.Parameter:
         return nn.Parameter(self(*shape, std=std))
@@ -199,6 +208,43 @@ def _gated_delta_rule(draw: Draw, sizes: Sizes) -> Results:
     return draw.with_gradients([out], q=q, k=k, v=v, decay=decay, beta=beta)
 
 
+_EXPERTS = 3
+
+
+def _stack(draw: Draw, sizes: StackSizes) -> ExpertStack:
+    """Any bytes are codes. Of FP8's it draws those below 2, and the scales give them signs."""
+    stack, std = ExpertStack(_EXPERTS, sizes.inputs, _EXPERTS * sizes.outputs, sizes.has_bias), sizes.inputs**-0.5
+    stack.requires_grad_(sizes.is_trained)
+    if sizes.codes:
+        stack.store_as(sizes.codes, draw.device)
+    if sizes.rank:
+        stack.add_adapter(sizes.rank, alpha=1.5 * sizes.rank)
+    for name, empty in list(stack.named_parameters()):
+        if name == "weight_codes":
+            values = draw.words(*empty.shape, bytes_in=range(64 if sizes.codes == "fp8" else 256))
+        elif name == "weight_scales" and sizes.codes == "mxfp4":
+            values = draw.words(*empty.shape, bytes_in=range(least := 124 + round(math.log2(std)), least + 3))
+        elif name == "weight_scales":
+            values = draw.on_host(*empty.shape, std=2 * std).to(draw.device)
+        else:
+            values = draw(*empty.shape, std=empty.shape[1] ** -0.5 if empty.ndim > 1 else 1)
+        stack.register_parameter(name, nn.Parameter(values, empty.requires_grad))
+    return stack
+
+
+def _experts(draw: Draw, sizes: Sizes) -> Results:
+    """The first expert has several tiles of rows, and the second has none."""
+    experts, tokens = sizes.experts or ExpertSizes(), 4 * sizes.sequences * sizes.tokens
+    first, last = (_stack(draw, each) for each in experts.stacks)
+    x, weights = draw.leaf(tokens, first.in_features, std=2), draw.leaf(tokens, experts.top_k)
+    routing = Routing.of(2 * (draw.on_host(tokens, experts.top_k) > 1).long().to(draw.device), _EXPERTS)
+    rows = first(routing.to_rows(x), routing)
+    rows = rows[:, : last.in_features] if experts.gating is None else gate_rows(rows, experts.gating)
+    stacks = nn.ModuleDict({"the first stack": first, "the last stack": last})
+    trained: Results = {name: each for name, each in stacks.named_parameters() if each.requires_grad}
+    return draw.with_gradients([routing.to_tokens(last(rows, routing), weights)], x=x, weights=weights, **trained)
+
+
 CASES: dict[Twin, Callable[[Draw, Sizes], Results]] = {
     "swiglu": _swiglu,
     "rope": _rope,
@@ -211,4 +257,5 @@ CASES: dict[Twin, Callable[[Draw, Sizes], Results]] = {
     "packed_attention": _packed_attention,
     "short_conv": _short_conv,
     "gated_delta_rule": _gated_delta_rule,
+    "experts": _experts,
 }

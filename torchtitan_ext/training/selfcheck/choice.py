@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -11,12 +12,13 @@ import torch.distributed as dist
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.extension import described_spec
 from torchtitan_ext.kernels.delta_rule import fla_takes
 from torchtitan_ext.kernels.twins import Twin, is_interpreted, wanted_twins
 from torchtitan_ext.machine.device import take_memory_peaks
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import family_named
-from torchtitan_ext.models.kernel_sizes import Sizes, twins_for
+from torchtitan_ext.models.kernel_sizes import Sizes, twins_for, with_stacks_of
 from torchtitan_ext.training.selfcheck.comparison import find_fault
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,8 @@ def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
     tensor_ranks = world.layout.tensor
     logits_ranks = 1 if config.parallelism.disable_loss_parallel else tensor_ranks
     kinds = family_named(model.family).kernel_sizes(model, tensor_ranks, logits_ranks)
+    if (experts := kinds[0].experts) is not None:
+        kinds = [replace(kinds[0], experts=with_stacks_of(described_spec(config, model), experts)), *kinds[1:]]
     wanted, dtype_name = wanted_twins(backend, device.type, twins_for(kinds)), config.training.mixed_precision_param
     if not all(fla_takes(getattr(torch, dtype_name), each.delta_net.key_dim) for each in kinds if each.delta_net):
         wanted = [twin for twin in wanted if twin != "gated_delta_rule"]
@@ -59,7 +63,7 @@ def choose_twins(config: Config, model: ModelArgs, world: World) -> list[Twin]:
         )
     own: dict[Twin, str] = {}
     for sizes in kinds:
-        passing = [twin for twin in wanted if twin not in own]
+        passing = [twin for twin in wanted if twin not in own and twin in twins_for([sizes])]
         own |= find_faults(passing, device, dtype_name, sizes)
     by_rank: list[dict[Twin, str]] = [{}] * world.layout.ranks
     dist.all_gather_object(by_rank, own)

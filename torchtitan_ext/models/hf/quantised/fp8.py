@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.hf.quantised.tensor import FLOATS, QuantizedTensor, as_factors, part
-from torchtitan_ext.models.hf.tensor_files import StoredTensor
+from torchtitan_ext.models.hf.tensor_files import StoredMatrix, StoredTensor, read_whole
 from torchtitan_ext.models.quantization import FP8_BLOCK_SIZE
 from torchtitan_ext.models.spec import Storage
 
@@ -61,27 +61,29 @@ class _FP8Tensor(QuantizedTensor):
     block: tuple[int, int]
 
     def read(self, rows: Sequence[int], columns: range) -> Tensor:
+        if len(self.shape) > 2 and rows:
+            return torch.stack(
+                [read_whole(self._matrix(index)).flatten()[columns.start : columns.stop] for index in rows]
+            )
         out = self.values.read(rows, columns).float()
         if not out.numel():
             return out
-        if len(self.shape) == 2:
-            return out.mul_(self._row_scales(rows)[:, torch.arange(columns.start, columns.stop) // self.block[1]])
-        for values, matrix in zip(out, rows, strict=True):
-            values.mul_(self._scales_in_stack(matrix).flatten()[columns.start : columns.stop])
-        return out
+        return out.mul_(self._row_scales(rows)[:, torch.arange(columns.start, columns.stop) // self.block[1]])
+
+    def matrices(self, is_transposed: bool) -> list[StoredTensor]:
+        return [] if is_transposed else [self._matrix(index) for index in range(self.shape[0])]
+
+    def _matrix(self, index: int) -> StoredTensor:
+        shape = self.shape[1:]
+        blocks = tuple(math.ceil(size / block) for size, block in zip(shape, self.block, strict=True))
+        values, grid = StoredMatrix(self.values, index, shape), StoredMatrix(self.grid, index, blocks)
+        return _FP8Tensor(shape, values, grid, self.block)
 
     def _row_scales(self, rows: Sequence[int]) -> Tensor:
         """(rows, blocks of columns) of a matrix."""
         first, last = min(rows) // self.block[0], max(rows) // self.block[0]
         scales = self.grid.read(range(first, last + 1), range(math.prod(self.grid.shape[1:])))
         return as_factors(scales)[torch.tensor(rows) // self.block[0] - first]
-
-    def _scales_in_stack(self, matrix: int) -> Tensor:
-        """A scale for each value of one matrix."""
-        _, rows, columns = self.shape
-        grid = as_factors(self.grid.read(range(matrix, matrix + 1), range(math.prod(self.grid.shape[1:]))))
-        grid = grid.view(math.ceil(rows / self.block[0]), -1)
-        return grid[:, torch.arange(columns) // self.block[1]][torch.arange(rows) // self.block[0]]
 
     @property
     def storage(self) -> Storage | None:

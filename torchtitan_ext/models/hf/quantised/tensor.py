@@ -31,8 +31,12 @@ class QuantizedTensor:
         raise NotImplementedError
 
     def scales(self, rows: Sequence[int]) -> Tensor:
-        """(rows, blocks) in fp32, as that storage holds them."""
+        """(rows, blocks) in fp32 words, as that storage holds them."""
         raise NotImplementedError
+
+    def matrices(self, is_transposed: bool) -> list[StoredTensor]:
+        """Those of a stack, as (outputs, inputs), if they keep their codes that way round."""
+        return []
 
 
 def part(

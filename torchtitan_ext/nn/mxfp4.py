@@ -1,0 +1,17 @@
+"""MXFP4, in plain tensors that shard by row: 32 floats of four bits share a power of two."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK_SIZE = 32
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of two exponent bits and one of mantissa, below the sign
+
+
+def dequantize(codes: Tensor, exponents: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Both are bytes, by row. A row may end in exponents that are only padding. bf16 holds the result exactly."""
+    levels = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)])
+    pairs = torch.cartesian_prod(levels, levels).flip(1).to(codes.device)  # a byte's low half comes first
+    values = F.embedding(codes.int(), pairs).view(len(codes), -1, BLOCK_SIZE)
+    scales = (exponents[:, : values.shape[1]].int() << 23).view(torch.float32)
+    return values.mul_(scales.unsqueeze(-1)).flatten(1).to(dtype)
