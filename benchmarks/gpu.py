@@ -19,6 +19,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import gpu_kernels
+from gpu_mixture import mixture_with_peft, our_mixture
 from gpu_offload import OFFLOAD, TINY, accelerator_name, ours
 from gpu_peers import HAS_LIGER, deepspeed_offload, transformers_with_offload_model, transformers_with_peft
 from harness import Measurement, in_new_process
@@ -66,6 +67,15 @@ def jobs() -> dict[str, tuple[dict[str, Any], list[Arm]]]:
             [
                 Arm("ours"),
                 Arm(f"transformers + PEFT + bitsandbytes{liger}", peft, target=target, needs=("peft", "bitsandbytes")),
+            ],
+        ),
+        "Qwen3-30B-A3B QLoRA, 4 x 4,096": (
+            {"lora.enable": True, "lora.rank": 16, "lora.expert_rank": 2, "lora.quantize_base": "nf4"}
+            | {"training.local_batch_size": 2, "training.gradient_accumulation_steps": 2, "training.seq_len": 4096},
+            [
+                Arm("ours, offloaded", our_mixture, OFFLOAD),
+                Arm("transformers + PEFT, in bf16", mixture_with_peft, target=3, needs=("peft",)),
+                Arm("ours, no offload", our_mixture, target=0.9),
             ],
         ),
         "3B in full, 2 x 8,192": (

@@ -71,7 +71,6 @@ def transformers_step(values: dict[str, Any], liger: bool = False, is_mixed: boo
     """
     config, device = config_from_values(values, BUILT_IN), select_device("auto", 0)
     model = _llama(config, device, liger)
-    tokens = _tokens(config, model, device)
     if config["lora.enable"]:
         from peft import LoraConfig, get_peft_model
 
@@ -79,6 +78,11 @@ def transformers_step(values: dict[str, Any], liger: bool = False, is_mixed: boo
             _quantize_with_bitsandbytes(model, device)
         adapters = LoraConfig(r=config["lora.rank"], target_modules="all-linear")
         model = get_peft_model(model, adapters, autocast_adapter_dtype=is_mixed).train()
+    return step_of(model, config, device, is_mixed)
+
+
+def step_of(model: Any, config: Config, device: torch.device, is_mixed: bool = False) -> Callable[[], None]:
+    tokens = _tokens(config, model, device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
 

@@ -52,6 +52,9 @@ SHIPPED = {
     "qwen3_32b_qlora_1x24gb": ("RTX 4090", 1),
     "gemma3_27b_qlora_1x24gb": ("RTX 3090", 1),
     "qwen2_5_72b_lora_2x24gb": ("RTX 4090", 2),
+    "qwen3_30b_a3b_qlora_1x8gb": ("RTX 5090", 1),
+    "qwen3_30b_a3b_1x24gb": ("RTX 4090", 1),
+    "qwen3_235b_a22b_qlora_1x24gb": ("RTX 4090", 1),
 }
 
 COPY_START_SECONDS = 10e-6

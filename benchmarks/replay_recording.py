@@ -19,12 +19,14 @@ from torchtitan_ext.engine.fast.prepared_file import PreparedFile
 from torchtitan_ext.engine.fast.unit_state import UnitState
 from torchtitan_ext.machine.threads import PriorityThreads
 from torchtitan_ext.planner.memory.timeline import Job
+from torchtitan_ext.planner.speed.demands import PADDED_ROWS
 from torchtitan_ext.planner.speed.step_time import EARLY_UPDATE_COST
 from torchtitan_ext.planner.tracing.dry_run import DryRun
 from torchtitan_ext.planner.tracing.internals import DEVICE_TYPE, TracedTensor
 from torchtitan_ext.planner.tracing.stand_ins import PlannedResources
 
 ATTENTION_BACKWARD_COST = 2.5  # five matmuls for forward's two
+THINNEST_TILE = 16  # that the tensor cores take
 
 
 class Lane:
@@ -132,6 +134,22 @@ class _Recording(Counting):
 
 
 def _flops(name: str, args: Any) -> float:
+    if name == "grouped_matmul":
+        x, stack, bounds, inputs, *_, low_rank, _ = args
+        experts = len(bounds) - 1
+        outputs, rank = len(stack) // experts, 0 if low_rank is None else max(THINNEST_TILE, low_rank.shape[1])
+        products = max(THINNEST_TILE, outputs) * max(THINNEST_TILE, inputs) + rank * max(outputs, inputs)
+        return 2 * (len(x) + PADDED_ROWS * experts) * products
+    if name == "add_grouped_product":
+        _, grad, x, *_ = args
+        return 2 * len(x) * max(THINNEST_TILE, grad.shape[1]) * max(THINNEST_TILE, x.shape[1])
+    if "delta_rule" in name:  # a chunk's products with the state, and within itself
+        return (
+            2
+            * args[2].numel()
+            * (3 * args[1].shape[-1] + 5 * 64)
+            * (ATTENTION_BACKWARD_COST if "backward" in name else 1)
+        )
     if name in MATMULS:
         a, b = args[:2] if name == "mm" else args[1:3]
         return 2 * a.numel() * b.shape[-1]

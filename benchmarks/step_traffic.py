@@ -38,7 +38,7 @@ BUDGETS = {
 }
 OFFLOADED_BUDGETS = BUDGETS | {("QLoRA", 1, 1024, 4): (160, 28_176)}
 
-MATMULS = {"mm", "addmm", "addmm_", "add_product"}
+MATMULS = {"mm", "addmm", "addmm_", "add_product", "grouped_matmul", "add_grouped_product"}
 NO_KERNEL = {"_unsafe_view", "detach", "is_pinned", "_pin_memory", "record_stream"}
 OVERWRITING = {"copy_", "zero_", "fill_"}
 LOOKUPS = {"embedding", "index", "gather"}  # they read only what they return

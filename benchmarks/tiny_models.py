@@ -41,7 +41,9 @@ _SIZES: dict[str, Any] = {
 }
 _LATENT_ATTENTION = {"num_key_value_heads": HEADS, "head_dim": 4}
 _GEMMA_4 = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
-_HALF_LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
+# A delta net's first outputs are nearly zero. With the usual eps, their norm would magnify fp32's rounding.
+_DELTA_NET = {"rms_norm_eps": 1e-2}
+_HALF_LINEAR = _DELTA_NET | {"layer_types": ["linear_attention", "full_attention"] * 2}
 # What the patterns cannot know. None leaves a setting to be worked out.
 _PARTICULARS: dict[str, dict[str, Any]] = {
     "gemma4_text": _GEMMA_4 | {"final_logit_softcapping": 3.0, "global_head_dim": 16},
@@ -57,6 +59,7 @@ _PARTICULARS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "qwen4_moe_text": _DELTA_NET,
     "qwen3_5_text": _HALF_LINEAR,
     "qwen3_5_moe_text": _HALF_LINEAR,
 }
@@ -102,6 +105,9 @@ def save_tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
             raise ValueError(f"it keeps {numel:,} parameters")
     torch.manual_seed(0)
     model = auto_class(model_type).from_config(config, dtype=torch.float32)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # at its usual start, a state is forgotten within a token or two
+            parameter.data.fill_(-2)
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
         if tensor.is_floating_point() and (tensor.requires_grad or tensor.ndim == 1):  # a larger buffer may be a mask
             tensor.data.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())  # as published weights are rounded

@@ -33,6 +33,22 @@ class Part:
         return Part(self.trained - other.trained, self.frozen_bytes - other.frozen_bytes)
 
 
+@dataclass(frozen=True)
+class Experts:
+    """All the stacks of a model's experts."""
+
+    numel: int = 0
+    active_numel: int = 0  # that one token is multiplied by
+    read_bytes: float = 0  # by a pass through all of them, which dequantises as it goes
+    blocks: int = 0
+
+    @classmethod
+    def of(cls, stacks: Sequence[ParameterSpec]) -> Experts:
+        read_bytes = sum(each.stored_bytes if each.is_quantized else 2 * each.numel for each in stacks)
+        numels = sum(each.numel for each in stacks), sum(each.active_numel for each in stacks)
+        return cls(*numels, read_bytes, len({each.block for each in stacks}))
+
+
 class Inventory:
     """Made once for all the settings that a search tries on one model."""
 
@@ -56,14 +72,15 @@ class Inventory:
         # Every weight of a block that a token is multiplied by, which may be a stack of matrices.
         matrices = [each for block in spec.blocks for each in block if each.is_block_matrix or each.is_stacked]
         mlp = [each for each in matrices if each.role == "mlp"]
-        self.matrix_numel = sum(each.numel for each in matrices)
+        self.experts = Experts.of(spec.expert_stacks)
+        self.matrix_numel = sum(each.numel for each in matrices if not each.is_expert_stack)
         self.active_numel = sum(each.active_numel for each in matrices)  # this and the next three count one token's
-        self.mlp_numel = sum(each.active_numel for each in mlp)
-        self.mlp_share = self.mlp_numel / sum(each.numel for each in mlp) if mlp else 1
+        self.mlp_numel = sum(each.active_numel for each in mlp) - self.experts.active_numel
+        self.mlp_share = self.mlp_numel / max(1, sum(each.numel for each in mlp) - self.experts.numel) or 1
         self.trained_matrix_numel = sum(each.active_numel for each in matrices if each.is_trained)
         self.read_widths = [spec.chain.input_widths[unit.name] for unit in spec.chain.blocks]
-        self.has_nf4 = any(each.storage == "nf4" for each in matrices)
-        self.has_fp8 = any(each.storage == "fp8" for each in matrices)
+        self.has_nf4 = any(each.storage == "nf4" for each in matrices if each.is_block_matrix)
+        self.has_fp8 = any(each.storage == "fp8" for each in matrices if each.is_block_matrix)
         self.trains_every_mlp = all(each.is_trained or each.module in spec.adapters for each in mlp)
 
         self.hidden_widths = [unit.writes.get(HIDDEN, 0) for unit in spec.chain.blocks]

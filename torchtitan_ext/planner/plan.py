@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.sizes import format_size
 from torchtitan_ext.models.families import family_named
 from torchtitan_ext.models.kernel_sizes import twins_for
@@ -128,7 +129,7 @@ def make_plan(tracer: Tracer, work: Workload, machine: Machine) -> Plan:
     local = max(([timelines[rank // ranks_per_stage] for rank in node] for node in nodes), key=_host_peak_bytes)
     host = Memory(_host_moments(local, machine.process_bytes), machine.host_bytes, machine.host_allowance_bytes)
 
-    notes = list(_notes(work, machine))
+    notes = [*_notes(work, machine), *_advice_on_tokens(work, machine)]
     saves = checkpoint.enable and not checkpoint.load_only
     checkpoint_bytes = _checkpoint_bytes(work.inventory.spec) if saves else 0
     if saves and checkpoint.async_mode != "disabled":
@@ -175,6 +176,29 @@ def _host_moments(ranks: list[Timeline], process_bytes: int) -> dict[Moment, Usa
 
 def _host_peak_bytes(ranks: list[Timeline]) -> int:
     return sum(total(peak(rank.host)[1]) for rank in ranks)
+
+
+def _advice_on_tokens(work: Workload, machine: Machine) -> Iterator[str]:
+    """A mixture has much to carry and little to compute. Its weights cross as often for any number of tokens."""
+    speeds, geometry = machine.speeds(), work.geometry
+    time, tokens = estimate_step_time(work, machine, speeds), geometry.micro_batches * work.micro_batch_tokens
+    if not (machine.gpu and work.inventory.experts.numel) or time.bottleneck not in ("bus", "disk", "host update"):
+        return
+    key, count = "training.gradient_accumulation_steps", geometry.micro_batches
+    if (sequences := work.config.training.global_batch_size) != -1:
+        key, count = "training.global_batch_size", sequences
+    for times in (2, 4, 8, 16):
+        try:
+            longer = estimate_step_time(work.with_settings({key: times * count}), machine, speeds)
+        except UserError:  # a limit on the step's size
+            return
+        if longer.bottleneck == "compute":
+            yield (
+                f"With {times * tokens:,} tokens per rank and step, the GPU would not wait for the {time.bound_by}, "
+                f"and would train {times * time.seconds / longer.seconds:.1f} times as many tokens a second. That is "
+                f"--{key} {times * count}: a larger batch, so plan it before you use it."
+            )
+            return
 
 
 def _notes(work: Workload, machine: Machine) -> Iterator[str]:

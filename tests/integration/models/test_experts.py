@@ -84,10 +84,11 @@ def test_in_bf16_the_fast_engine_matches_the_stock_one_with_any_update(accelerat
     assert_matches_in_bf16(fast, stock)
     assert_matches_in_bf16(fast_qlora, stock_qlora)
     longer = values | OFFLOAD | {"training.steps": 3}
+    longer |= {"optimizer.lr": 3e-3}  # three steps then move the weights by several times the bound
     ways = [{"offload.update": "after_backward"}, {"offload.update": "during_backward"}, {"optimizer.state": "compact"}]
     exact, early, compact = train_each([longer | way for way in ways], 1, accelerator())
     assert relative_error(early.losses, exact.losses) < 3e-3 and relative_error(compact.losses, exact.losses) < 3e-3
-    assert exact.losses[-1] < 0.99 * exact.losses[0]
+    assert max(relative_error(each.weights, exact.weights) for each in (early, compact)) < 1e-2
 
 
 def test_the_experts_are_adapted_by_default_at_a_rank_of_their_own():

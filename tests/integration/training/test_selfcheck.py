@@ -114,8 +114,8 @@ def _faults_with_each_kernel_spoilt():
 
     device, found = select_device("auto", 0), {}
     # These are plain PyTorch on every device, and so have no twin to check.
-    references = ("looped_matmul", "add_looped_product", "dequantize_fp8", "blockwise_attention", "plain_delta_rule")
-    of_twins = [each for each in BODIES if not each.name().partition("::")[2].startswith(references)]
+    references = ("looped_matmul", "add_looped_product", "dequantize_fp8")
+    of_twins = [each for each in BODIES if each.name().partition("::")[2] not in references]
     for spoilt in (None, *of_twins):
         with patch.object(comparison, "using_twins", using_spoilt_twins):
             found[spoilt and spoilt.name()] = list(find_faults(list(TWINS), device, "bfloat16", Sizes(vocab_size=99)))

@@ -144,7 +144,10 @@ def test_a_tied_matrix_is_found_under_either_name(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "phi3"}, "model_type is 'phi3'. The native families are .* llama, qwen2, qwen3"),
-        ({"model_type": "qwen3_moe", "num_experts": 8}, "'qwen3_moe', a mixture of experts. The native families are dense"),
+        (
+            {"model_type": "qwen3_moe", "num_experts": 8},
+            "'qwen3_moe', a mixture of experts. The native families are dense",
+        ),
         ({"attention_bias": True}, "sets attention_bias to true"),
         ({"hidden_act": "gelu"}, 'sets hidden_act to "gelu"'),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type to "dynamic"'),

@@ -26,9 +26,9 @@ class Storage(NamedTuple):
 
 
 @triton.jit
-def _small_floats(sign_and_magnitude: tl.tensor, factor: tl.constexpr) -> tl.tensor:
-    """The bits of a smaller float, in their places in an fp16. That reads its subnormals too, on any card."""
-    return sign_and_magnitude.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+def _as_fp16(bits: tl.tensor) -> tl.tensor:
+    """Reads a smaller float, subnormals too, on any card. The scale makes up for the exponents' different biases."""
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -47,15 +47,17 @@ def weight_tile(
             values = tl.join(tl.load(levels + (byte >> 4)), tl.load(levels + (byte & 15)))
         elif KIND == MXFP4:
             low, high = (byte & 8) << 12 | (byte & 7) << 9, (byte & 128) << 8 | (byte & 112) << 5
-            values = tl.join(_small_floats(low, 2.0**14), _small_floats(high, 2.0**14))
+            values = tl.join(_as_fp16(low), _as_fp16(high))
         else:
-            values = _small_floats((byte & 128) << 8 | (byte & 127) << 7, 2.0**8)
+            values = _as_fp16((byte & 128) << 8 | (byte & 127) << 7)
         BLOCK_SIZE: tl.constexpr = 64 if KIND == NF4 else 32 if KIND == MXFP4 else 128
         BLOCKS: tl.constexpr = (COLUMNS + BLOCK_SIZE - 1) // BLOCK_SIZE
         block = first // BLOCK_SIZE + tl.arange(0, BLOCKS)[None, :]
         scale = tl.load(scales + row * SCALES_PER_ROW + block, is_row & (block < SCALES_PER_ROW), other=0)
         if KIND == MXFP4:
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
+        elif KIND == FP8:
+            scale *= 2.0**8
         values = tl.reshape(values, (ROWS, BLOCKS, COLUMNS // BLOCKS)) * scale[:, :, None]
         tile = rounded(tl.reshape(values, (ROWS, COLUMNS)), dtype)
     return tile

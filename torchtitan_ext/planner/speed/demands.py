@@ -6,12 +6,14 @@ from statistics import fmean
 
 from torchtitan_ext.engine.fast.depths import MICRO_BATCHES_ON_DEVICE
 from torchtitan_ext.kernels.twins import wanted_twins
+from torchtitan_ext.models.args import TRANSFORMERS_FAMILY
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.workload import Workload
 
 _FLOAT32_SLOWDOWN = 4
 _FLOAT8_SPEEDUP = 1.3  # compiled
 _ATTENTION_BACKWARD = 2.5  # of its forward
+PADDED_ROWS = 64  # on average, an expert's last tile of rows is half empty
 _COSTLY_WIDTHS = 4  # what "op" keeps of a block, in attention's outputs
 
 # Bytes of the device's memory, as the twins move them. The references move several times as many.
@@ -22,6 +24,7 @@ _EAGER_FLOAT8_BYTES = 20  # to find one value's scale and cast it, in each matmu
 
 # For one block and micro-batch, as counted on the stub driver. A launch that takes the host longer counts as several.
 _BLOCK_LAUNCHES, _ADAPTER_LAUNCHES, _NF4_LAUNCHES = 70, 50, 20  # if it is recomputed
+_UNFUSED_LAUNCHES, _EXPERT_LAUNCHES = 70, 120  # that transformers' own block adds, and its router and experts
 _KEPT_SHARE, _TILE_SHARE = 0.7, 0.85  # of those: for a block that is not, and what each tile adds
 _REFERENCE_LAUNCHES, _PER_OP_LAUNCHES, _EAGER_FLOAT8_LAUNCHES, _TENSOR_PARALLEL_LAUNCHES = 1.7, 2, 4, 5  # factors
 _GATHER_LAUNCHES = 50  # FSDP2's work for one gather from peers
@@ -77,7 +80,13 @@ class _Step:
         # In the average block. Each matrix of a stack gets only its share of the tokens.
         mlp_tokens = self.call_tokens / self.tiles * inventory.mlp_share
         mlp = matmul(inventory.mlp_numel / model.n_layers, mlp_tokens)
-        linear = mlp + matmul((inventory.active_numel - inventory.mlp_numel) / model.n_layers, self.call_tokens)
+        experts = inventory.experts
+        others = inventory.active_numel - inventory.mlp_numel - experts.active_numel
+        if experts.numel:
+            rows = self.call_tokens * experts.active_numel / experts.numel + PADDED_ROWS  # of one expert
+            reading = idle_tokens * experts.read_bytes / (2 * experts.numel)
+            mlp += 2 * experts.numel / model.n_layers * math.hypot(rows, reading) / self.call_tokens
+        linear = mlp + matmul(others / model.n_layers, self.call_tokens)
         if self.has_fast_float8:
             mlp, linear = mlp / _FLOAT8_SPEEDUP, linear / _FLOAT8_SPEEDUP
         attention = inventory.attention_flops(work.config.training.seq_len)
@@ -151,6 +160,8 @@ class _Step:
         work = self.work
         block: float = _BLOCK_LAUNCHES + _ADAPTER_LAUNCHES * work.strategy.trains_adapters
         block += _NF4_LAUNCHES * (work.inventory.has_nf4 + 2 * work.inventory.has_fp8)
+        block += _UNFUSED_LAUNCHES * (work.model.family == TRANSFORMERS_FAMILY)
+        block += _EXPERT_LAUNCHES * work.inventory.experts.blocks / work.model.n_layers
         keeps_some = self.keeping["attention"] + self.keeping["costly"]
         block *= self.keeping["input"] + _PER_OP_LAUNCHES * keeps_some + _KEPT_SHARE * (1 - self.recomputed)
         block *= 1 + _TILE_SHARE * self.tiles * (self.tiles > 1)
