@@ -1,6 +1,6 @@
 """Replays the trainer's traced steps on a model of a card. The times are predictions, and need no GPU.
 
-    python benchmarks/replay.py [--only bus | plan | CONFIG ...] [--layers N] [--whole-copies] [--json]
+    python benchmarks/replay.py [--only bus | plan | CONFIG ...] [--layers N] [--whole-copies] [--matmul-share 0.6]
 
 The card runs one kernel at a time, as fast as its arithmetic or its memory allows. It has one copy engine each way,
 which serves all streams first come, first served. The host takes a fixed time for each launch. The rates are `plan`'s.
@@ -23,6 +23,7 @@ from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.load import config_from_values, find_config, load_config, with_values
 from torchtitan_ext.extensions import BUILT_IN
 from torchtitan_ext.machine import bus
+from torchtitan_ext.planner import machine as machines
 from torchtitan_ext.planner.known_models import model_to_plan
 from torchtitan_ext.planner.machine import Machine, describe_machine
 from torchtitan_ext.planner.memory.extrapolation import traced_settings
@@ -141,9 +142,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["bus", "plan", *SHIPPED], default=["bus", "plan"], metavar="NAME")
     parser.add_argument("--layers", type=int, help="blocks to trace, in place of all")
     parser.add_argument("--whole-copies", action="store_true")
+    parser.add_argument("--matmul-share", type=float, help="of the data sheet's rate, in place of `plan`'s")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    if args.matmul_share:
+        machines.MATMUL_EFFICIENCY = args.matmul_share
     if args.whole_copies:
         bus.SLICE_BYTES = 2**62
 

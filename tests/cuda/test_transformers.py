@@ -1,15 +1,19 @@
 """transformers' modules under CUDA's own checks and allocator. The folders hold only a config.json of real widths."""
 
 import json
+from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.support.planning import workload
 from tests.support.settings import accumulating, recompute
 from tests.support.stub_runs import observe_at_real_size, on_cards, write_examples
-from tests.support.training import OFFLOAD, TINY
+from tests.support.training import OFFLOAD, TINY, tiny_trainer
 from torchtitan_ext.data.tokenization.tokenizer import load_tokenizer
+from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.machine.sizes import GIB
 from torchtitan_ext.models.transformers.published import published_config
 from torchtitan_ext.models.weights.random import RandomWeights
@@ -38,11 +42,20 @@ CASES = {
 }
 
 
-def _observe(values, failed_twins):
+@contextmanager
+def _without_files():
     with (
         patch.object(sources, "starting_weights", lambda model, checkpoint, args, seed: RandomWeights(args, seed)),
         patch.object(run, "load_buffers"),
     ):
+        yield
+
+
+def _observe(values, failed_twins):
+    """Without the check at the start, the first step would choose the tiles."""
+    from torchtitan_ext.kernels.triton import grouped_matmul
+
+    with _without_files(), patch.object(grouped_matmul, "quickest", lambda problem, tiles, *_: tiles[0]):
         return observe_at_real_size(values, failed_twins)
 
 
@@ -80,3 +93,34 @@ def test_the_launches_do_not_grow_with_the_experts(tmp_path):
     few, many = launches(8), launches(128)
     print(f"{few} launches with 8 experts, and {many} with 128.")
     assert 0 < few <= many <= 1.2 * few
+
+
+def _tiles_chosen(values):
+    from torchtitan_ext.kernels.triton.grouped_matmul import _chosen
+
+    with _without_files(), tiny_trainer(values, checks_twins=True) as trainer:
+        at_the_start = dict(_chosen)
+        trainer.step()
+        return uses_twin("experts", trainer.world.device), at_the_start, dict(_chosen)
+
+
+def test_the_check_at_the_start_chooses_every_tile_that_a_step_uses(tmp_path):
+    settings = GPT_OSS | {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 512}
+    values = _run_of(settings, QLORA | OFFLOAD | {"training.seq_len": 128}, tmp_path)
+    is_used, at_the_start, after_a_step = on_cards("RTX 4090", _tiles_chosen, values)
+    assert is_used and at_the_start == after_a_step != {}
+
+
+def _choices_and_trials():
+    from torchtitan_ext.kernels.triton import matmul_tiles
+
+    tiles, trials = [matmul_tiles.MatmulTile(rows, 64, 64) for rows in (16, 32, 64)], []
+    with patch.object(matmul_tiles, "_milliseconds", lambda run, tile: abs(tile.rows - 30)):
+        problems = ["one", "one", "another"]
+        return [
+            matmul_tiles.quickest(p, tiles, torch.device("cuda"), partial(trials.append, p)).rows for p in problems
+        ], trials
+
+
+def test_the_quickest_tile_is_remembered(tmp_path):
+    assert on_cards("RTX 4090", _choices_and_trials, TRITON_CACHE_DIR=str(tmp_path)) == ([32] * 3, ["one", "another"])

@@ -29,7 +29,7 @@ _HOST_SYSTEM_BYTES = 1 * GIB  # the system and the launcher
 _HOST_CUDA_BYTES = 1 * GIB  # CUDA's libraries, in each rank
 _MAX_FIXED_SHARE = 1 / 8  # binds only on capacities that no real machine has
 
-_MATMUL_EFFICIENCY = 0.75  # of a data sheet's peak
+MATMUL_EFFICIENCY = 0.75  # of a data sheet's peak
 _BUS_EFFICIENCY = 0.75
 _MEMORY_EFFICIENCY = 0.8
 _UNKNOWN_CARD = Card("", 150e12, 0, 900e9, PCIE_4)
@@ -182,7 +182,7 @@ class Machine:
         if self.gpu is None:
             return Speeds(cores * _CPU_FLOPS_PER_CORE / cpu_sharers, bus, update, "guessed rates; doctor measures them")
         source = f"the data sheet of the {card.name}" if card.name else "a mid-range card's rates; --gpu names yours"
-        return Speeds(card.peak_flops * _MATMUL_EFFICIENCY, bus, update, source)
+        return Speeds(card.peak_flops * MATMUL_EFFICIENCY, bus, update, source)
 
     def __str__(self) -> str:
         ranks = f"{self.local_ranks} rank(s) on the CPU"

@@ -1,6 +1,7 @@
 """Mixtures of experts train as they do in transformers and PEFT."""
 
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -89,6 +90,20 @@ def test_in_bf16_the_fast_engine_matches_the_stock_one_with_any_update(accelerat
     exact, early, compact = train_each([longer | way for way in ways], 1, accelerator())
     assert relative_error(early.losses, exact.losses) < 3e-3 and relative_error(compact.losses, exact.losses) < 3e-3
     assert max(relative_error(each.weights, exact.weights) for each in (early, compact)) < 1e-2
+
+
+def _gradients_that_autograd_makes(values):
+    from torchtitan_ext.engine.fast.gradient_sums import ParameterSum
+
+    with tiny_trainer(values) as trainer, patch.object(ParameterSum, "add", autospec=True) as add:
+        trainer.run.built.executor.forward_backward(trainer.run.feed.next_batch())
+        return {call.args[0]._name for call in add.call_args_list}
+
+
+def test_the_matrices_gradients_go_straight_into_their_sums(accelerator):
+    (names,) = on_ranks(1, _gradients_that_autograd_makes, mixture("gpt_oss") | OFFLOAD, device=accelerator())
+    assert "layers.0.mlp.router.weight" in names
+    assert [name for name in names if "experts" in name or name.endswith("_proj.weight")] == []
 
 
 def test_the_experts_are_adapted_by_default_at_a_rank_of_their_own():

@@ -40,6 +40,7 @@ class GradientReducer:
         self._shard_group, self._replicate_group = world.group("shard"), world.group("replicate")
         self._has_peers = world.layout.data_ranks > 1
         self._reduces_zeros = ranks_may_differ and self._has_peers  # since a peer may have a gradient
+        self._offers_sums = uses_twin("gradient_sum", world.device)  # a check with no twins may be first to gather
         self._passes: Counter[UnitState] = Counter()
         self._stream = SideStream(world.device)
         self._sums = {state: UnitSum(state, world.layout.shard, world.device) for state in states if state.numel}
@@ -56,7 +57,7 @@ class GradientReducer:
             name, gathered = parameter.shard.name, parameter.fsdp.gathered
             self._totals[name] = ParameterSum(self._sums[state], parameter, self.received)
             gathered.register_post_accumulate_grad_hook(partial(type(self)._add, weak_self, name))
-            if uses_twin("gradient_sum", self._device):
+            if self._offers_sums:
                 gathered.gradient_sum = self._totals[name]  # type: ignore[attr-defined]
 
     def _add(self, name: str, gathered: nn.Parameter) -> None:
