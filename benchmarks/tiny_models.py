@@ -108,6 +108,8 @@ def save_tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # at its usual start, a state is forgotten within a token or two
             parameter.data.fill_(-2)
+        elif name.endswith("q_norm.weight") and model_type.startswith("gemma4"):
+            parameter.data.fill_(0.3)  # it has no other scale on its scores, and sharp ones magnify fp32's rounding
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
         if tensor.is_floating_point() and (tensor.requires_grad or tensor.ndim == 1):  # a larger buffer may be a mask
             tensor.data.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())  # as published weights are rounded

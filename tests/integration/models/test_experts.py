@@ -51,7 +51,7 @@ def test_in_full_and_with_adapters_on_one_rank_and_three_and_on_both_backends(mo
         assert outcomes[0].figures[0]["idle_experts"] == pytest.approx(2 / EXPERTS, abs=0.1)
 
     # AdamW decays an expert that got no token.
-    name = next(name for name in reversed(by_transformers.weights) if name.endswith("experts.down_proj.weight"))
+    name = next(name for name in reversed(by_transformers.weights) if name.endswith(".experts.down_proj.weight"))
     ours, theirs = (each.weights[name].chunk(EXPERTS)[-1] for each in (outcomes[0], by_transformers))
     assert not by_transformers.gradients[name].chunk(EXPERTS)[-1].any()
     assert relative_error(ours, theirs) < 1e-6

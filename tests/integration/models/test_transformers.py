@@ -55,9 +55,7 @@ OTHERS = [
 @pytest.mark.parametrize("model_type", MOST_WANTED + OTHERS)
 @pytest.mark.exhaustive_cases(*OTHERS[1:])
 def test_packed_examples_train_as_they_do_one_at_a_time(model_type, accelerator):
-    # With the usual eps, Adam magnifies the rounding of gradients near zero. Gemma 4's second norm in transformers is
-    # then 2e-4 from its own in fp64.
-    values = run_of(model_type) | FP32 | OFFLOAD | packed() | fewer_steps(2) | {"optimizer.eps": 1e-4}
+    values = run_of(model_type) | FP32 | OFFLOAD | packed() | fewer_steps(2)
     expected = trained_by_transformers(values)
     assert_matches_in_fp32(train_each([values], 1, accelerator())[0], expected)
     assert_matches_in_fp32(train_each([values], 2)[0], expected)

@@ -129,6 +129,8 @@ class Description:
             parent = self.survey.model.get_submodule(theirs.rpartition(".")[0])
             if any(hasattr(each, "_apply_gate") for each in parent.children()):
                 return "other"  # a router, or the gate of a shared expert, which stay as they are
+            if theirs.endswith(".out_proj") and hasattr(parent, "A_log") and hasattr(parent, "D"):
+                return "other"  # Mamba's fused path reads this weight by itself, so PEFT refuses an adapter on it
             return "mlp" if probe_mlp(parent) or "mlp" in ours or "feed_forward" in ours else "attention"
         return "norm" if "Norm" in type(module).__name__ else "other"
 
