@@ -19,7 +19,7 @@ from torchtitan_ext.kernels.triton.stacks import PLAIN, Storage, weight_tile
 from torchtitan_ext.kernels.triton.tiles import INTERPRETED, load, store, widened
 
 # Each program dequantises its own weights, so a tile of more rows does less of that. One of fewer has less padding.
-PRODUCT_TILES = ((128, 128, 64), (128, 64, 64), (64, 128, 64))
+PRODUCT_TILES = ((128, 128, 64), (64, 128, 64))
 GRADIENT_TILES = ((128, 128, 32), (64, 128, 32))
 _TRIAL_EXPERTS, _TRIAL_ROWS = 16, 400  # of each
 
