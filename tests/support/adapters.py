@@ -26,7 +26,7 @@ def first_adapter(config, name, in_features):
     return source.read(name, Box.whole((config["lora.rank"], in_features)))
 
 
-def plain_lora(values):
+def plain_lora(values, change=lambda name, linear: None):
     """The adapters as forward hooks on an ordinary model, whose weights are dequantised for QLoRA."""
     config = tiny_config(values)
     model = plain_model(config).requires_grad_(False)
@@ -34,6 +34,7 @@ def plain_lora(values):
         if isinstance(linear, torch.nn.Linear):
             if config["lora.quantize_base"] == "nf4":
                 linear.weight.copy_(nf4.dequantize(*nf4.quantize(linear.weight), linear.in_features))
+            change(name, linear)
             linear.lora_a = torch.nn.Parameter(first_adapter(config, f"{name}.lora_a", linear.in_features))
             linear.lora_b = torch.nn.Parameter(torch.zeros(linear.out_features, 4))
             linear.register_forward_hook(lambda m, x, out: out + 16 / 4 * x[0] @ m.lora_a.T @ m.lora_b.T)

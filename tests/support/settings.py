@@ -9,6 +9,10 @@ def tensor(degree):
     return {"parallelism.tensor_parallel_degree": degree, "model.n_layers": 2}  # DTensor is slow on small tensors
 
 
+def context(degree):
+    return {"parallelism.context_parallel_degree": degree}
+
+
 def pipeline(schedule, parts=2):
     return {
         "parallelism.pipeline_parallel_degree": 2,
@@ -25,6 +29,7 @@ def recompute(choice):
 
 TIED = {"model.tie_embeddings": True}
 TILES = {"training.tile_tokens": 56}
+HEAD_TILES = {"training.tile_kv_heads": 1}
 COMPILE = {"compile.enable": True}
 COMPACT = {"optimizer.state": "compact"}
 EARLY = {"training.enable_cpu_offload": True, "offload.update": "during_backward"}

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base",
         choices=["nf4", "original"],
-        help="what --merge adds the adapters to (default: the base as it was trained, which for QLoRA is nf4)",
+        help="what --merge adds the adapters to (default: the base as it was trained, which may be NF4 or float8)",
     )
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: the run's checkpoint.export_dtype"

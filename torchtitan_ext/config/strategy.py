@@ -70,10 +70,16 @@ class Strategy:
     low_precision_matmuls: Sequence[str] = ()
     emulates_low_precision: bool = False
     compiles: bool = False
+    tile_kv_heads: int | None = None
 
     @property
     def offloads_fast(self) -> bool:
         return self.offloads and self.engine == "fast"
+
+    @property
+    def trains_in_low_precision(self) -> bool:
+        """Whether weights that are trained are cast for each matmul. A frozen base is stored that way instead."""
+        return bool(self.low_precision_matmuls) and not self.trains_adapters
 
     @property
     def recomputes_per_op(self) -> bool:

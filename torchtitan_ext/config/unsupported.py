@@ -72,7 +72,7 @@ def _moot(section: str, reason: str, **neutral_values: Any) -> dict[str, Unsuppo
 _EXPERT_CONVERTERS = ("quantize.grouped_mm.", "quantize.moe.")
 _BF16_EXPERTS = "experts are multiplied in the compute dtype"
 _NO_EXPERT_PARALLEL = "there is no expert parallel; FSDP shards the experts with the rest"
-_NO_CONTEXT_PARALLEL = "there is no context parallel"
+_NO_RING = "context parallel exchanges tokens for heads, so no keys rotate and every rank has the same work"
 _NO_FAULT_TOLERANCE = "there is no torchft; a run resumes from its newest checkpoint"
 _NO_MX = "there are no MX formats"
 _NO_BUDGET = "there is no `memory_budget` mode"
@@ -134,13 +134,8 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "optimizer.early_step_in_backward": Refused(
         False, "it defeats clipping; offload takes the gradients off the device", "--training.enable_cpu_offload"
     ),
-    "parallelism.context_parallel_degree": Refused(1, _NO_CONTEXT_PARALLEL),
-    **_moot(
-        "parallelism",
-        _NO_CONTEXT_PARALLEL,
-        context_parallel_load_balancer="headtail",
-        context_parallel_rotate_method="allgather",
-    ),
+    "parallelism.context_parallel_load_balancer": Ignored("headtail", _NO_RING),
+    "parallelism.context_parallel_rotate_method": Ignored(None, _NO_RING),
     "parallelism.enable_compiled_autograd": Ignored(False, "compile.enable compiles each block's backward"),
     "parallelism.expert_parallel_degree": Refused(1, _NO_EXPERT_PARALLEL),
     **_moot(

@@ -12,12 +12,13 @@ from torchtitan_ext.errors import UserError
 
 @dataclass(frozen=True)
 class Layout:
-    """The degrees, outermost first."""
+    """The first four are the mesh's dimensions, outermost first. The context ranks are neighbours along `shard`."""
 
     pipeline: int = 1
     replicate: int = 1
-    shard: int = 1
+    shard: int = 1  # the data-parallel shard degree times `context`: all of these hold parts of the weights
     tensor: int = 1
+    context: int = 1
 
     @classmethod
     def for_ranks(cls, options: ParallelismOptions, ranks: int) -> Layout:
@@ -25,6 +26,7 @@ class Layout:
             "pipeline_parallel_degree": options.pipeline_degree,
             "data_parallel_replicate_degree": options.replicate_degree,
             "data_parallel_shard_degree": max(options.shard_degree, 1),
+            "context_parallel_degree": options.context_degree,
             "tensor_parallel_degree": options.tensor_degree,
         }
         needed = math.prod(fixed.values())
@@ -36,15 +38,26 @@ class Layout:
                 "the rest to --parallelism.data_parallel_shard_degree -1."
             )
         shard = ranks // needed if options.shard_degree == -1 else options.shard_degree
-        return cls(options.pipeline_degree, options.replicate_degree, shard, options.tensor_degree)
+        context = options.context_degree
+        return cls(options.pipeline_degree, options.replicate_degree, shard * context, options.tensor_degree, context)
 
     @property
     def data_ranks(self) -> int:
+        """Those that split the batch."""
+        return self.gradient_ranks // self.context
+
+    @property
+    def gradient_ranks(self) -> int:
+        """Those whose gradients are summed."""
         return self.replicate * self.shard
 
     @property
     def ranks(self) -> int:
-        return self.pipeline * self.data_ranks * self.tensor
+        return self.pipeline * self.gradient_ranks * self.tensor
+
+    def tokens_per_rank(self, seq_len: int) -> int:
+        """Of one sequence. Context parallel pads it to equal parts, which tensor parallel can cut again."""
+        return seq_len if self.context == 1 else math.ceil(seq_len / (self.context * self.tensor)) * self.tensor
 
     def check_tensor_degree(self, sizes: Mapping[str, int]) -> None:
         """Refuse a degree that does not divide each of the named `sizes`."""
@@ -55,8 +68,21 @@ class Layout:
                 f"On {self.ranks} rank(s), the degrees that work are {_listed(working)}."
             )
 
+    def check_context_degree(self, heads: int) -> None:
+        """Refuse a degree that does not divide the query `heads` of one tensor-parallel rank."""
+        if heads % self.context:
+            of_each = " that each tensor-parallel rank has" if self.tensor > 1 else ""
+            raise UserError(
+                f"parallelism.context_parallel_degree {self.context} does not divide the query heads{of_each} "
+                f"({heads}). On {self.ranks} rank(s), the degrees that work are {_listed(self.context_degrees(heads))}."
+            )
+
+    def context_degrees(self, heads: int) -> list[int]:
+        return _divisors(math.gcd(self.shard, heads))
+
     def __str__(self) -> str:
-        degrees = {"PP": self.pipeline, "replicate": self.replicate, "FSDP": self.shard, "TP": self.tensor}
+        degrees = {"PP": self.pipeline, "replicate": self.replicate, "FSDP": self.shard // self.context}
+        degrees |= {"CP": self.context, "TP": self.tensor}
         return " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one rank"
 
 

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import astuple
 from datetime import timedelta
 
 import torch
@@ -76,11 +75,16 @@ class World:
         self.device = device
         self.layout = layout
         self.rank = dist.get_rank()
-        self.mesh = init_device_mesh(device.type, astuple(layout), mesh_dim_names=MESH_DIMS)
+        degrees = tuple(getattr(layout, dim) for dim in MESH_DIMS)
+        self.mesh = init_device_mesh(device.type, degrees, mesh_dim_names=MESH_DIMS)
         self.weight_mesh = self.mesh["shard"]  # the ranks that hold the parts of one weight, in one dimension
         if layout.shard > 1 and layout.tensor > 1:
             shape = (layout.pipeline * layout.replicate, layout.shard * layout.tensor)
             self.weight_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("copies", "parts"))["parts"]
+        self.context_group: dist.ProcessGroup | None = None  # the ranks that hold the parts of one sequence
+        if layout.context > 1:
+            ranks = torch.arange(layout.ranks).view(-1, layout.context, layout.tensor).mT.flatten(0, 1)
+            self.context_group = dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 
     def index(self, dim: str) -> int:
         return self.mesh.get_local_rank(dim)
@@ -91,7 +95,7 @@ class World:
 
     @property
     def data_rank(self) -> int:
-        return self.index("replicate") * self.layout.shard + self.index("shard")
+        return (self.index("replicate") * self.layout.shard + self.index("shard")) // self.layout.context
 
     @property
     def fsdp_mesh(self) -> DeviceMesh:
@@ -105,5 +109,5 @@ class World:
         return dict(zip(numbers, torch.stack(everyone, dim=1).tolist(), strict=True))
 
     def set_timeout(self, seconds: float) -> None:
-        for group in (None, *self.mesh.get_all_groups(), self.weight_mesh.get_group()):
+        for group in (None, *self.mesh.get_all_groups(), self.weight_mesh.get_group(), self.context_group):
             internals.set_timeout(group, timedelta(seconds=seconds))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan_ext.distributed.sequences import joined
 from torchtitan_ext.models.chain import HIDDEN
 from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.units import Bundle, Context, Unit
@@ -79,12 +80,12 @@ class LossUnit(Unit):
         return values.unflatten(1, (len(labels), -1)).transpose(0, 1).flatten(1)
 
     @torch.no_grad()
-    def logits_at(self, hidden: Tensor, places: Tensor) -> Tensor:
+    def logits_at(self, hidden: Tensor, places: Tensor, context_group: dist.ProcessGroup | None = None) -> Tensor:
         """The logits as (places, vocabulary), on the host. `places` index the tokens of all sequences, end to end."""
-        tokens = _joined(hidden, self.tensor_group).flatten(0, 1)[places]
+        tokens = joined(joined(hidden, self.tensor_group), context_group).flatten(0, 1)[places]
         # Under tensor parallel the output layer gathers these same rows from every rank.
         chunks = (self._logits(tokens[rows])[: len(places[rows])] for rows in self._chunks(tokens))
-        return torch.cat([_joined(logits, self.vocabulary_group).cpu().float() for logits in chunks])
+        return torch.cat([joined(logits, self.vocabulary_group).cpu().float() for logits in chunks])
 
     def _backward_in_chunks(
         self, hidden: Tensor, labels: Tensor, scale: Tensor, weights: Tensor | None = None, loss: Tensor | None = None
@@ -128,15 +129,6 @@ class LossUnit(Unit):
     def _by_rank(self, values: Tensor) -> Tensor:
         """(tensor ranks, local tokens): the output layer gathers each rank's chunk of its part of the sequences."""
         return values.unflatten(1, (self.tensor_ranks, -1)).transpose(0, 1).flatten(1)
-
-
-def _joined(part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """All ranks' parts, joined along the second dimension."""
-    if group is None:
-        return part
-    parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(group.size())]
-    dist.all_gather(parts, part.contiguous(), group)
-    return torch.cat(parts, dim=1)
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -143,8 +143,9 @@ def _export_adapter(checkpoint: SavedCheckpoint, spec: ModelSpec, output: Path, 
         logger.warning(
             "The base of this adapter is not a Hugging Face model. For one that loads by itself, add --merge."
         )
-    elif any(each.is_quantized and not is_kept(spec, name) for name, each in spec.parameters.items()):
-        logger.info("This adapter was trained on its base in NF4. For exactly the model that was trained, add --merge.")
+    elif rounded := [each for name, each in spec.parameters.items() if each.is_quantized and not is_kept(spec, name)]:
+        storage = rounded[0].storage.upper()
+        logger.info(f"This adapter was trained on its base in {storage}. For the weights that it had, add --merge.")
 
 
 def _row_chunks(parameter: ParameterSpec) -> Iterator[Box]:

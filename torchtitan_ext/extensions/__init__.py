@@ -9,4 +9,4 @@ from torchtitan_ext.extensions.moe import MixtureOfExperts
 from torchtitan_ext.extensions.offload import CPUOffload
 from torchtitan_ext.extensions.tiling import Tiling
 
-BUILT_IN = (CPUOffload, Float8, LoRA, Tiling, ActivationCheckpoint, Compile, DPO, MixtureOfExperts)
+BUILT_IN = (CPUOffload, LoRA, Float8, Tiling, ActivationCheckpoint, Compile, DPO, MixtureOfExperts)

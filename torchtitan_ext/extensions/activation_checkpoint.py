@@ -140,7 +140,7 @@ class ActivationCheckpoint(Extension):
         from torchtitan_ext.models.block import Block
 
         strategy = job.config.strategy
-        is_rewritten = strategy.compiles or strategy.tile_tokens or strategy.low_precision_matmuls
+        is_rewritten = strategy.compiles or strategy.tile_tokens or strategy.trains_in_low_precision
         is_plain = (
             (type(block) is Block or getattr(block, "can_rerun", False)) and job.layout.tensor == 1 and not is_rewritten
         )

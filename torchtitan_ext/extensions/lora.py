@@ -90,12 +90,9 @@ class LoRA(Extension):
         known = [] if config.model.weights_location(config.checkpoint) else sample_linears(outside_families(config))
         if known and (problem := self._unmatched_targets(known)):
             yield Refusal("lora.targets", problem)
-        if config.parallelism.tensor_degree > 1:
-            yield Refusal(
-                "lora.enable", "does not work with tensor parallel. Use --parallelism.tensor_parallel_degree 1"
-            )
-        if config.strategy.low_precision_matmuls:
-            yield Refusal("lora.enable", f"does not work with float8. Use {config.flags_for(low_precision_matmuls=[])}")
+        if self.quantize_base == "nf4" and config.strategy.low_precision_matmuls:
+            fixes = f"--lora.quantize_base none, or {config.flags_for(low_precision_matmuls=[])}"
+            yield Refusal("lora.quantize_base", f"does not work with float8, which stores the base too. Use {fixes}")
 
     def describe(self, spec: ModelSpec, config: Config) -> ModelSpec:
         spec = replace(spec, settings={**spec.settings, "lora.enable": self.enable})
@@ -115,8 +112,15 @@ class LoRA(Extension):
         if self.quantize_base == "nf4":
             frozen = [each for each in spec.parameters.values() if each.is_adaptable and not each.is_trained]
             spec = spec.frozen((each.name for each in frozen if each.storage != "mxfp4"), "nf4")  # that is smaller
+        spec = self._with_trained_rows(spec)
+        if spec.trained_rows and config.parallelism.tensor_degree > 1:
+            raise UserError(
+                "Tensor parallel cannot train single rows of the tables, as LoRA does for new tokens and "
+                f"lora.trainable_token_indices. Train both whole with --lora.modules_to_save embed_tokens,{HF_HEAD}, "
+                "or use --parallelism.tensor_parallel_degree 1."
+            )
         return replace(
-            self._with_trained_rows(spec),
+            spec,
             saves_base=False,
             settings={**spec.settings, **settings},
             storage_settings={**spec.storage_settings, "lora.quantize_base": self.quantize_base},

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchtitan_ext.config.strategy import Lever
 from torchtitan_ext.errors import UserError
-from torchtitan_ext.extension import Extension, JobInfo, Policies, option
+from torchtitan_ext.extension import Extension, Finding, JobInfo, Policies, Refusal, option
 
 if TYPE_CHECKING:
+    from torchtitan_ext.config.config import Config
     from torchtitan_ext.models.decoder import Decoder
 
 
 class Tiling(Extension):
-    """Run the MLP and the norms on part of the sequence at a time."""
+    """Run the MLP and the norms on part of the sequence at a time, and attention on a few heads."""
 
     tile_tokens: int | None = option(
         "training.tile_tokens",
@@ -22,11 +24,37 @@ class Tiling(Extension):
         gt=0,
         lever=Lever("tile_tokens", "the MLP holds one tile's temporaries at a time"),
     )
+    tile_kv_heads: int | None = option(
+        "training.tile_kv_heads",
+        None,
+        "Run attention on this many of a rank's key and value heads at a time, with their queries.",
+        gt=0,
+        lever=Lever("tile_kv_heads", "attention holds a few heads' queries and workspace at a time"),
+    )
+
+    def review(self, config: Config) -> Iterator[Finding]:
+        if self.tile_kv_heads is not None and config.strategy.compiles:
+            fix = config.flags_for(compiles=False)
+            yield Refusal("training.tile_kv_heads", f"does not work with torch.compile. Use {fix}")
 
     def contribute(self, policies: Policies, job: JobInfo) -> None:
-        if self.tile_tokens is not None:
-            policies.transforms["checkpoint"].append(self._tile)
-            policies.reuses_block_weights = True
+        for size, transform in ((self.tile_tokens, self._tile), (self.tile_kv_heads, self._tile_attention)):
+            if size is not None:
+                policies.transforms["checkpoint"].append(transform)
+                policies.reuses_block_weights = True
+
+    def _tile_attention(self, model: Decoder) -> None:
+        from torchtitan_ext.models.block import Attention, TiledAttention
+        from torchtitan_ext.nn.mixin import mix_in
+
+        for block in model.blocks:
+            if not (attentions := [module for module in block.modules() if type(module) is Attention]):
+                raise UserError(
+                    f"training.tile_kv_heads needs the attention of `models/block.py`, and {type(block).__name__} has "
+                    "another. Use --training.tile_kv_heads none."
+                )
+            for attention in attentions:
+                mix_in(attention, TiledAttention, tile_kv_heads=self.tile_kv_heads)
 
     def _tile(self, model: Decoder) -> None:
         from torchtitan_ext.nn.mixin import mix_in

@@ -24,6 +24,8 @@ from torchtitan_ext.models.read_back import read_spec
 from torchtitan_ext.models.spec import ModelSpec, ParameterSpec
 from torchtitan_ext.models.weights import Overlay, WeightSource
 from torchtitan_ext.models.weights.adapters import AdaptedWeights
+from torchtitan_ext.models.weights.quantized import QuantizedWeights
+from torchtitan_ext.nn import fp8
 
 
 def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, TrainedModel]:
@@ -57,6 +59,8 @@ def rebuild(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> tu
             "Use the extension as it was in that run."
         )
     base: WeightSource = AdaptedWeights(model.weights, model.args, seed=0, kept=kept_names(given))
+    if any(each.storage == "fp8" for each in given.parameters.values()) and model.args.quantization is None:
+        base = QuantizedWeights(base, model.args, fp8.quantize)
     base = reduce(lambda inner, wrap: wrap(inner), policies.weight_sources, base)
     held = {
         name: spec.parameters.get(name) or ParameterSpec(name, tuple(parameter.shape))

@@ -95,6 +95,9 @@ class TrainedModel:
             rows = Rows(columns, kept.codes(chunk), **scales)
         elif parameter.storage == "nf4":
             rows = Rows(columns, *nf4.quantize(self.weights.read(name, chunk)))
+        elif parameter.storage == "fp8":
+            codes, row_scales = fp8.quantize(self.weights.read(name, chunk))
+            rows = Rows(columns, codes, fp8_scales=row_scales)
         else:
             stored = self.weights.read(name, chunk)
             held = stored if parameter.storage == "float32" else stored.to(getattr(torch, parameter.storage))

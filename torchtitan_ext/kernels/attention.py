@@ -49,7 +49,7 @@ def _fake_attention(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @operator(_fake_attention)
-def _varlen_attention(
+def varlen_attention(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """The result, and the log-sum-exp of each query's scores, which spares backward the forward pass."""
@@ -61,7 +61,7 @@ def _varlen_attention(
 
 
 @operator(fake=lambda grad, q, k, v, *_: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)))
-def _varlen_attention_backward(
+def varlen_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor,
     positions: Tensor | None, window: int | None, scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
@@ -91,7 +91,7 @@ class VarlenAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None, scale: float | None
     ) -> Tensor:
-        out, logsumexp = _varlen_attention(q, k, v, positions, window, scale)
+        out, logsumexp = varlen_attention(q, k, v, positions, window, scale)
         ctx.window, ctx.scale = window, scale
         ctx.save_for_backward(q, k, v, out, logsumexp, positions)
         return out
@@ -99,5 +99,5 @@ class VarlenAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, logsumexp, positions = ctx.saved_tensors
-        gradients = _varlen_attention_backward(grad, q, k, v, out, logsumexp, positions, ctx.window, ctx.scale)
+        gradients = varlen_attention_backward(grad, q, k, v, out, logsumexp, positions, ctx.window, ctx.scale)
         return *gradients, None, None, None

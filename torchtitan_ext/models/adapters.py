@@ -45,8 +45,9 @@ def freeze_and_adapt(model: Decoder, spec: ModelSpec) -> None:
         elif not described.is_trained:
             parameter.requires_grad_(False)
             parameter.data = parameter.to(getattr(torch, described.storage))
-    for block in (block for block in spec.blocks if any(each.is_quantized for each in block)):
-        for weight in (each for each in block if each.is_block_matrix and each.is_trained):
+    for block, module in zip(spec.blocks, model.blocks, strict=True):
+        has_codes = any(getattr(each, "gathers_as_stored", False) for each in module.modules())
+        for weight in (each for each in block if has_codes and each.is_block_matrix and each.is_trained):
             mix_in(model.get_submodule(weight.module), CastsWeight)
     for name, adapter in spec.adapters.items():
         if isinstance(layer := model.get_submodule(name), ExpertStack):

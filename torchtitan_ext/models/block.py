@@ -1,13 +1,16 @@
 """The usual transformer block, which the families share. `ModelArgs` says how each one's differs."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.rope import rope_pairs
 from torchtitan_ext.nn.attention import CausalAttention
+from torchtitan_ext.nn.attention_tiles import Heads, Tiles
 from torchtitan_ext.nn.mixin import has_hooks
 from torchtitan_ext.nn.norm import ZeroCenteredRMSNorm, add_and_normalize, normalize
-from torchtitan_ext.nn.projection import project
+from torchtitan_ext.nn.projection import can_project_rows, project, project_fused
 from torchtitan_ext.nn.rope import rotate
 from torchtitan_ext.nn.swiglu import swiglu
 
@@ -30,13 +33,39 @@ class Attention(nn.Module):
         self.attend = CausalAttention(args.window(layer), args.attention_scale)
 
     def forward(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
-        # (batch, tokens, heads, head_dim). The heads are inferred, since tensor parallel leaves each rank fewer.
-        q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in project(x, self.wq, self.wk, self.wv))
-        q, k = normalize(q, self.q_norm), normalize(k, self.k_norm)
-        if self.rope_pairs is not None:
-            rope = rope.narrow(-2, *self.rope_pairs)
-            q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v = self._by_head(project(x, self.wq, self.wk, self.wv))
+        q, k = self._place(q, k, rope)
         return project(self.attend(q, k, v, positions).flatten(2), self.wo)[0]
+
+    def _by_head(self, projected: Sequence[Tensor]) -> list[Tensor]:
+        """(batch, tokens, heads, head_dim). The heads are inferred, since tensor parallel leaves each rank fewer."""
+        return [each.unflatten(-1, (-1, self.head_dim)) for each in projected]
+
+    def _place(self, q: Tensor, k: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = normalize(q, self.q_norm), normalize(k, self.k_norm)
+        if self.rope_pairs is None:
+            return q, k
+        rope = rope.narrow(-2, *self.rope_pairs)
+        return rotate(q, rope), rotate(k, rope)
+
+
+class TiledAttention(Attention):
+    """Mixin: a few key and value heads at a time, from the projections to attention's output."""
+
+    tile_kv_heads: int
+
+    def forward(self, x: Tensor, rope: Tensor, positions: Tensor | None) -> Tensor:
+        if self.attend.cache is not None or has_hooks(self.attend):
+            return super().forward(x, rope, positions)
+        layers = self.wq, self.wk, self.wv
+        by_rows = can_project_rows(x, layers)  # or else the projections are made whole, and kept
+        q, k, v = self._by_head(project_fused(x, layers, is_read=False) if by_rows else project(x, *layers))
+        tiles = Tiles(self.attend, self.tile_kv_heads, self._project_heads, self._place)
+        return project(tiles.attend(x if by_rows else None, q, k, v, rope, positions).flatten(2), self.wo)[0]
+
+    def _project_heads(self, x: Tensor, heads: Heads) -> list[Tensor]:
+        rows = [slice(each.start * self.head_dim, each.stop * self.head_dim) for each in heads]
+        return self._by_head(project_fused(x, (self.wq, self.wk, self.wv), rows=rows))
 
 
 class FeedForward(nn.Module):

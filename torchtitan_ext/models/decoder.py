@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_ext.errors import UserError
@@ -15,6 +16,7 @@ from torchtitan_ext.models.chain import HIDDEN, Chain, UnitSpec
 from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.rope import rope_angles
 from torchtitan_ext.models.units import Context, Gathered, OutputUnit, Unit
+from torchtitan_ext.nn.attention import CausalAttention
 
 
 class Decoder(nn.Module):
@@ -56,6 +58,17 @@ class Decoder(nn.Module):
     def check_units(self, units: Sequence[Unit], gathered: Gathered, device: torch.device, dtype: torch.dtype) -> str:
         """Called before a run, with the weights loaded. It may refuse, and returns what the log says of packing."""
         return ""
+
+    def split_sequences(self, group: ProcessGroup) -> None:
+        """Context parallel: from now on its units get one run of each sequence's tokens, and `group` has the others."""
+        for block in self.blocks:
+            if not (attentions := [module for module in block.modules() if isinstance(module, CausalAttention)]):
+                raise UserError(
+                    f"Context parallel needs blocks that mix tokens in `CausalAttention`, and {type(block).__name__} "
+                    "has none. Use --parallelism.context_parallel_degree 1."
+                )
+            for attention in attentions:
+                attention.context_group = group
 
     def balance_experts(self, loss_weight: float) -> None:
         """Add the routers' balancing loss of each sequence to the step's loss, with this weight."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_ext.errors import UserError
@@ -79,6 +80,20 @@ class ModelFamily:
             "the MLP's width": math.gcd(*(each.ffn_dim for each in kinds)),
             "the vocabulary": args.vocab_size,
         }
+
+    def query_heads(self, args: ModelArgs, tensor_ranks: int) -> int:
+        """What the context degree must divide."""
+        return math.gcd(*(each.n_heads for each in self.kernel_sizes(args, tensor_ranks, 1)))
+
+    def kv_heads(self, args: ModelArgs, tensor_ranks: int) -> int:
+        """The most that one rank has in a block."""
+        return max(each.n_kv_heads for each in self.kernel_sizes(args, tensor_ranks, 1))
+
+    def exchanged_per_token(self, args: ModelArgs, tensor_ranks: int, context_ranks: int) -> tuple[float, float]:
+        """The values of a block's queries, and of its keys as context parallel repeats them. A mean over its kinds."""
+        kinds = self.kernel_sizes(args, tensor_ranks, 1)
+        keys = (math.lcm(each.n_kv_heads, context_ranks) * each.head_dim for each in kinds)
+        return fmean(each.n_heads * each.head_dim for each in kinds), fmean(keys)
 
     def _block_kinds(self, args: ModelArgs) -> list[ModelArgs]:
         return list(dict.fromkeys(self.block_sizes(args, layer) for layer in range(args.n_layers)))

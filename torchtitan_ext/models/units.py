@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from torchtitan_ext.distributed.sequences import SequenceSplit
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.chain import HIDDEN, LOGITS, UnitSpec
@@ -25,16 +26,20 @@ Bundle = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Context:
-    """What a unit may need beside the bundle, for one micro-batch. Tensors are (sequences, tokens), on the device."""
+    """What a unit may need beside the bundle, for one micro-batch. Tensors are (sequences, tokens), on the device.
+
+    Under context parallel they have this rank's tokens, and only `host_positions` has whole sequences.
+    """
 
     inputs: Tensor
     labels: Tensor
-    positions: Tensor | None  # if examples are packed. They restart from 0 at each
+    positions: Tensor | None  # if examples are packed, or sequences split. They restart from 0 at each example
     host_positions: Tensor | None  # attention finds the packed examples here, without reading from the device
     rope: Tensor  # the angles, by position
     loss_scale: Tensor  # one over the number of terms in the step's loss
     figures: dict[tuple[str, str], Tensor] = field(default_factory=dict, kw_only=True)  # by the unit's name and theirs
     prepared: dict[str, Any] = field(default_factory=dict, kw_only=True)  # by one unit for later ones; no gradients
+    split: SequenceSplit = field(default=SequenceSplit(), kw_only=True)
 
     @classmethod
     def for_inference(cls, tokens: Tensor, rope: Tensor, host_positions: Tensor | None) -> Context:

@@ -11,9 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtitan_ext.kernels.attention import VarlenAttention, flash_attention_takes
+from torchtitan_ext.kernels.attention import (
+    VarlenAttention,
+    flash_attention_takes,
+    varlen_attention,
+    varlen_attention_backward,
+)
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.machine.device import has_bf16_units
+from torchtitan_ext.nn.exchange import Group, attend_across
 
 QUERIES_PER_MASK = 512
 
@@ -22,6 +28,7 @@ class CausalAttention(nn.Module):
     """Where a block mixes its tokens. For generation it is given a cache."""
 
     cache: "KVCache | None" = None
+    context_group: Group = None  # the ranks that hold the parts of each sequence. `positions` are still the whole's
 
     def __init__(self, window: int | None = None, scale: float | None = None) -> None:
         """A token sees `window` tokens, itself included. `scale` is by default one over the root of a head's size."""
@@ -35,7 +42,10 @@ class CausalAttention(nn.Module):
             if not is_prompt:
                 seen = slice(-self.window if self.window else None, None)
                 return _attend_to_all(q, k[:, seen], v[:, seen], self.scale)
-        return causal_attention(q, k, v, positions, self.window, self.scale)
+        if self.context_group is None:
+            return causal_attention(q, k, v, positions, self.window, self.scale)
+        attend = partial(causal_attention, positions=positions, window=self.window, scale=self.scale)
+        return attend_across(self.context_group, attend, q, k, v)
 
 
 class KVCache:
@@ -72,9 +82,25 @@ def causal_attention(
         window = None
     if positions is None and window is None:
         return _attend(q, k, v, None, scale)
-    if uses_twin("packed_attention", q.device) and flash_attention_takes(q.dtype, q.shape[-1]):
-        return VarlenAttention.apply(q, k, v, positions, window, scale)
-    return packed_attention(q, k, v, positions, window, scale)
+    return (VarlenAttention.apply if _has_flash(q) else packed_attention)(q, k, v, positions, window, scale)
+
+
+def _has_flash(q: Tensor) -> bool:
+    return uses_twin("packed_attention", q.device) and flash_attention_takes(q.dtype, q.shape[-1])
+
+
+def attention_forward(q: Tensor, k: Tensor, v: Tensor, *pattern: Any) -> tuple[Tensor, Tensor | None]:
+    """`causal_attention` with no graph, and what spares `attention_backward` the forward pass, if anything does."""
+    return varlen_attention(q, k, v, *pattern) if _has_flash(q) else (packed_attention(q, k, v, *pattern), None)
+
+
+def attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, logsumexp: Tensor | None, *pattern: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`pattern` is the positions, the window and the scale. `out` is read only with a `logsumexp`."""
+    if out is None or logsumexp is None:
+        return _packed_attention_backward(grad, q, k, v, *pattern)
+    return varlen_attention_backward(grad, q, k, v, out, logsumexp, *pattern)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:

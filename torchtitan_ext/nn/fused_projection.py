@@ -1,7 +1,8 @@
 """x W' + b + x A' B' for layers with one input x, as one step of autograd. W may be trained, frozen or quantised.
 
 - Each product is added by the matmul that makes it, in forward and in backward, so nothing is summed afterwards.
-- A weight in NF4 or FP8 is dequantised for each use, and only its codes are kept for backward.
+- A weight in NF4 or FP8 is dequantised for each use, and only its codes are kept for backward. One in FP8 may
+  instead be multiplied as it is.
 - A weight that has a `GradientSum` gets its gradient there, and autograd never sees it.
 
 torch's checkpointing stops a recomputation once the last tensor that backward needs has been saved, but an autograd
@@ -11,7 +12,7 @@ would never read.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,9 @@ from torch import Tensor
 from torchtitan_ext.kernels.internals import saved_tensors_are_watched
 from torchtitan_ext.kernels.operators import operator
 from torchtitan_ext.nn import fp8, nf4
+from torchtitan_ext.nn.float8_matmul import float8_input, float8_input_gradient, float8_linear_with_adapter
+
+Float8 = Literal["native", "emulated"] | None  # how weights in FP8 are multiplied. With None they are dequantised
 
 
 class GradientSum(Protocol):
@@ -59,6 +63,11 @@ class Layer(NamedTuple):
     weight_sum: GradientSum | None = None
     lora_b_sum: GradientSum | None = None
 
+    def rows(self, rows: slice) -> "Layer":
+        """The layer that has only these outputs."""
+        scales, bias, lora_b = (None if x is None else x[rows] for x in (self.scales, self.bias, self.lora_b))
+        return Layer(self.weight[rows], scales, self.level_pairs, bias, lora_b)
+
 
 _TENSORS_PER_LAYER = 5  # the first fields of `Layer`
 
@@ -70,6 +79,7 @@ def fused_projection(
     dropped: Tensor | None = None,
     lora_a_sum: GradientSum | None = None,
     is_read: bool = True,
+    float8: Float8 = None,
 ) -> Sequence[Tensor]:
     """`lora_a` is the adapters' first matrices, scaled and stacked. Their input is `dropped`, if that is given."""
     low_rank = None
@@ -77,17 +87,36 @@ def fused_projection(
         low_rank = F.linear(_rows((x if dropped is None else dropped).detach()), lora_a.detach())
     tensors: list[Any] = [tensor for layer in layers for tensor in layer[:_TENSORS_PER_LAYER]]
     if not torch.is_grad_enabled():
-        return _outputs(x, low_rank, tensors)
-    sums, is_split = ([layer[_TENSORS_PER_LAYER:] for layer in layers], lora_a_sum), saved_tensors_are_watched()
-    outputs = _Projection.apply(sums, is_read and not is_split, x, dropped, lora_a, low_rank, *tensors)
+        return _outputs(x, low_rank, tensors, float8) if is_read else _stand_ins(x, tensors)
+    setup = _Setup([layer[_TENSORS_PER_LAYER:] for layer in layers], lora_a_sum, float8)
+    is_split = saved_tensors_are_watched()
+    outputs = _Projection.apply(setup, is_read and not is_split, x, dropped, lora_a, low_rank, *tensors)
     if not (is_read and is_split):
         return outputs
     constants = [None if tensor is None else tensor.detach() for tensor in (x, low_rank, *tensors)]
-    return _Outputs.apply(constants, *outputs)
+    return _Outputs.apply((constants, float8), *outputs)
 
 
-def _outputs(x: Tensor, low_rank: Tensor | None, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
-    return tuple([linear_with_adapter(x, *layer) for layer in _by_layer(tensors, low_rank)])
+class _Setup(NamedTuple):
+    layer_sums: Sequence[Any]  # for each layer: its weight's, and its adapter's second matrix's
+    lora_a_sum: GradientSum | None
+    float8: Float8
+
+
+def _outputs(x: Tensor, low_rank: Tensor | None, tensors: Sequence[Any], float8: Float8) -> tuple[Tensor, ...]:
+    if float8 is None:
+        return tuple([linear_with_adapter(x, *layer) for layer in _by_layer(tensors, low_rank)])
+    rounded, emulates = float8_input(_rows(x)), float8 == "emulated"
+    return tuple(
+        float8_linear_with_adapter(*rounded, codes, scales, bias, b, own, x.dtype, emulates).view(*x.shape[:-1], -1)
+        for codes, scales, _, bias, b, own in _by_layer(tensors, low_rank)
+    )
+
+
+def _stand_ins(x: Tensor, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    """They have the outputs' shapes, and no memory."""
+    shapes = [(*x.shape[:-1], weight.shape[0]) for weight in tensors[::_TENSORS_PER_LAYER]]
+    return tuple([x.new_empty_strided(shape, (0,) * x.ndim) for shape in shapes])
 
 
 def _by_layer(tensors: Sequence[Any], low_rank: Tensor | None) -> list[tuple[Any, ...]]:
@@ -133,9 +162,9 @@ def linear_with_adapter(
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, constants: list[Any], *stand_ins: Tensor) -> tuple[Tensor, ...]:
-        x, low_rank, *tensors = constants
-        return _outputs(x, low_rank, tensors)
+    def forward(ctx: Any, constants: tuple[list[Any], Float8], *stand_ins: Tensor) -> tuple[Tensor, ...]:
+        (x, low_rank, *tensors), float8 = constants
+        return _outputs(x, low_rank, tensors, float8)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -143,33 +172,35 @@ class _Outputs(torch.autograd.Function):
 
 
 class _Projection(torch.autograd.Function):
-    """Unless it `computes`, its results have the outputs' shapes and no memory."""
+    """Unless it `computes`, its results are stand-ins."""
 
     @staticmethod
     def forward(
-        ctx: Any, sums: Any, computes: bool, x: Tensor, dropped: Any, lora_a: Any, low_rank: Any, *tensors: Any
+        ctx: Any, setup: _Setup, computes: bool, x: Tensor, dropped: Any, lora_a: Any, low_rank: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         weights = tensors[::_TENSORS_PER_LAYER]
         reads_x = lora_a is not None and dropped is None
-        for weight, (weight_sum, _) in zip(weights, sums[0], strict=True):
+        for weight, (weight_sum, _) in zip(weights, setup.layer_sums, strict=True):
             reads_x = reads_x or weight.requires_grad or weight_sum is not None
-        ctx.sums, ctx.x_shape = sums, tuple(x.shape)
+        ctx.setup, ctx.x_shape = setup, tuple(x.shape)
         ctx.save_for_backward(x if reads_x else None, dropped, lora_a, low_rank, *tensors)
-        if computes:
-            return _outputs(x, low_rank, tensors)
-        return tuple([x.new_empty_strided((*x.shape[:-1], weight.shape[0]), (0,) * x.ndim) for weight in weights])
+        return _outputs(x, low_rank, tensors, setup.float8) if computes else _stand_ins(x, tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, dropped, lora_a, low_rank, *tensors = ctx.saved_tensors
-        (layer_sums, lora_a_sum), x_shape, is_trained = ctx.sums, ctx.x_shape, ctx.needs_input_grad[-len(tensors) :]
+        (layer_sums, lora_a_sum, float8), x_shape = ctx.setup, ctx.x_shape
+        is_trained = ctx.needs_input_grad[-len(tensors) :]
         x = None if x is None else _rows(x)
         x_grad: Any = None
         low_rank_grads, tensor_grads = [], []
         for index, (weight, scales, level_pairs, _, lora_b, own_low_rank) in enumerate(_by_layer(tensors, low_rank)):
             grad, (weight_sum, lora_b_sum) = _rows(grads[index]), layer_sums[index]
             trains_weight, _, _, trains_bias, trains_b = is_trained[index * _TENSORS_PER_LAYER :][:_TENSORS_PER_LAYER]
-            x_grad = _plus_product(x_grad, grad, _matrix(weight, scales, level_pairs, grad, x_shape[-1]))
+            if float8 is None:
+                x_grad = _plus_product(x_grad, grad, _matrix(weight, scales, level_pairs, grad, x_shape[-1]))
+            else:
+                x_grad = _plus(x_grad, float8_input_gradient(grad, weight, scales, x_shape[-1], float8 == "emulated"))
             weight_grad = _weight_gradient(grad, x, weight_sum) if trains_weight or weight_sum else None
             lora_b_grad = _weight_gradient(grad, own_low_rank, lora_b_sum) if trains_b or lora_b_sum else None
             tensor_grads += [weight_grad, None, None, grad.sum(0) if trains_bias else None, lora_b_grad]
@@ -185,6 +216,10 @@ class _Projection(torch.autograd.Function):
             else:
                 dropped_grad = low_rank_grad.mm(lora_a).view(*x_shape)
         return None, None, x_grad.view(*x_shape), dropped_grad, lora_a_grad, None, *tensor_grads
+
+
+def _plus(total: Tensor | None, term: Tensor) -> Tensor:
+    return term if total is None else total.add_(term)
 
 
 def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

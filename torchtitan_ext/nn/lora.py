@@ -15,7 +15,7 @@ from torchtitan_ext.nn.quantized_linear import QuantizedLinear
 class NF4Linear(QuantizedLinear):
     """A frozen linear layer in 4 bits."""
 
-    storage = "nf4"
+    storage, block_size = "nf4", nf4.BLOCK_SIZE
     level_pairs: Tensor
 
     def __init__(
@@ -32,7 +32,7 @@ class NF4Linear(QuantizedLinear):
 @contextmanager
 def holding_dequantized(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Dequantise its layers once for all uses inside. Those must be checkpointed, or they keep the weights."""
-    layers = [layer for layer in module.modules() if isinstance(layer, QuantizedLinear)]
+    layers = [layer for layer in module.modules() if isinstance(layer, QuantizedLinear) and layer.can_hold_dequantized]
     try:
         for layer in layers:
             layer.dequantized = layer.dequantize(dtype)

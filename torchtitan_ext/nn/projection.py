@@ -4,7 +4,7 @@ This runs four times in each pass through a block, so it reads a layer's paramet
 of a module takes the host ten times as long.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,28 @@ from torch import Tensor, nn
 
 from torchtitan_ext.kernels.twins import uses_twin
 from torchtitan_ext.nn.fp8 import FP8Linear
-from torchtitan_ext.nn.fused_projection import GradientSum, Layer, StackedSum, fused_projection, gradient_sum_of
+from torchtitan_ext.nn.fused_projection import Float8, GradientSum, Layer, StackedSum, fused_projection, gradient_sum_of
 from torchtitan_ext.nn.lora import LowRank, NF4Linear
 from torchtitan_ext.nn.mixin import is_unaltered, mixed
 from torchtitan_ext.nn.quantized_linear import QuantizedLinear
 
-_LINEARS = (nn.Linear, NF4Linear, FP8Linear)
+
+class Float8Linear(FP8Linear):
+    """A frozen linear layer in FP8, with one scale for each row, whose matmuls are in float8 too."""
+
+    can_hold_dequantized = False
+
+    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None, float8: Float8) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.float8 = float8
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        layer = Layer(self.weight_codes.view(torch.uint8), self.weight_scales, bias=bias)
+        return fused_projection(x, [layer], float8=self.float8)[0]
+
+
+_LINEARS = (nn.Linear, NF4Linear, FP8Linear, Float8Linear)
 _FUSED_TYPES = (*_LINEARS, *(mixed(LowRank, linear) for linear in _LINEARS))
 
 
@@ -37,18 +53,33 @@ def can_fuse_layer(layer: Any) -> bool:
     return is_unaltered(layer, _FUSED_TYPES) and not hasattr(layer._parameters.get("weight"), "__tensor_flatten__")
 
 
-def project_fused(x: Tensor, layers: Sequence[nn.Module], is_read: bool = True) -> Sequence[Tensor]:
-    """The twin itself, for layers that it is known to take."""
+def can_project_rows(x: Tensor, layers: Sequence[nn.Module]) -> bool:
+    """Whether `project_fused` gives a part of their outputs just as it gives the whole. Dropout would draw anew."""
+    return _can_fuse(x, layers) and not _drops([layer for layer in layers if isinstance(layer, LowRank)])
+
+
+def _drops(adapted: Sequence[Any]) -> bool:
+    return any([layer.training and layer.lora_dropout > 0 for layer in adapted])  # noqa: C419 - quicker
+
+
+def project_fused(
+    x: Tensor, layers: Sequence[nn.Module], is_read: bool = True, rows: Sequence[slice] | None = None
+) -> Sequence[Tensor]:
+    """The twin itself, for layers that it is known to take. `rows` picks some of each one's outputs, with no graph."""
+    float8 = [layer.float8 if isinstance(layer, Float8Linear) else None for layer in layers]
     adapted: list[Any] = [layer for layer in layers if isinstance(layer, LowRank)]
-    drops = any([layer.training and layer.lora_dropout > 0 for layer in adapted])  # noqa: C419 - quicker
-    if drops and len(layers) > 1:  # each adapter has a mask of its own, so they share no input
-        return [project_fused(x, [layer], is_read)[0] for layer in layers]
+    drops = _drops(adapted)
+    # They share no input if each adapter has a mask of its own, or if only some of them round it.
+    if len(layers) > 1 and (drops or float8.count(float8[0]) < len(layers)):
+        return [project_fused(x, [layer], is_read, rows and [rows[n]])[0] for n, layer in enumerate(layers)]
     dropped = F.dropout(x, adapted[0].lora_dropout) if drops else None
     # Autograd need not know of a weight that has a sum, so long as it calls backward for the sake of x.
     dtype, takes_sums = x.dtype, x.requires_grad and torch.is_grad_enabled()
-    described = [_describe(layer, dtype, takes_sums) for layer in layers]
+    described = [_describe(layer, layer._parameters, dtype, takes_sums) for layer in layers]
+    if rows is not None:
+        described = [layer.rows(own) for layer, own in zip(described, rows, strict=True)]
     lora_a, lora_a_sum = _stacked_a(adapted, dtype, takes_sums) if adapted else (None, None)
-    return fused_projection(x, described, lora_a, dropped, lora_a_sum, is_read)
+    return fused_projection(x, described, lora_a, dropped, lora_a_sum, is_read, float8[0])
 
 
 def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
@@ -60,8 +91,17 @@ def _can_fuse(x: Tensor, layers: Sequence[Any]) -> bool:
     return not torch.is_autocast_enabled(x.device.type)
 
 
-def _describe(layer: Any, dtype: torch.dtype, takes_sums: bool) -> Layer:
-    parameters = layer._parameters
+def project_part(x: Tensor, layer: Any, parameters: Mapping[str, Any]) -> Tensor:
+    """For a layer that is split over ranks, with this rank's part of its `parameters`."""
+    lora_a = dropped = None
+    if isinstance(layer, LowRank):
+        lora_a = _cast(parameters["lora_a"] * layer.lora_scale, x.dtype)
+        dropped = F.dropout(x, layer.lora_dropout) if _drops([layer]) else None
+    float8 = layer.float8 if isinstance(layer, Float8Linear) else None
+    return fused_projection(x, [_describe(layer, parameters, x.dtype, False)], lora_a, dropped, float8=float8)[0]
+
+
+def _describe(layer: Any, parameters: Mapping[str, Any], dtype: torch.dtype, takes_sums: bool) -> Layer:
     scales = level_pairs = weight_sum = lora_b = lora_b_sum = None
     if not isinstance(layer, QuantizedLinear):
         weight, weight_sum = _with_sum(parameters["weight"], takes_sums)

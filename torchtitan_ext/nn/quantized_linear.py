@@ -16,9 +16,11 @@ class QuantizedLinear(nn.Module):
 
     STORED_LEAVES = ("weight_codes", "weight_scales")
     storage: ClassVar[str]  # as the spec names it
+    block_size: ClassVar[int]  # the weights of a row that share a scale
     gathers_as_stored = True
     bias: nn.Parameter | None
     dequantized: Tensor | None = None  # set by `holding_dequantized`
+    can_hold_dequantized = True
 
     def __init__(
         self, in_features: int, out_features: int, blocks: int, block_bytes: int, bias: nn.Parameter | None

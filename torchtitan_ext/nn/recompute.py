@@ -40,6 +40,8 @@ def is_costly(op: Any, *args: Any) -> bool:
         return outputs <= inputs
     if name == "torchtitan_ext::linear_with_adapter":
         return args[1].shape[0] <= args[0].shape[-1]
+    if name == "torchtitan_ext::float8_linear_with_adapter":
+        return args[2].shape[0] <= args[0].shape[-1]
     return name in _ALWAYS_KEPT
 
 

@@ -134,7 +134,7 @@ def shard_unit(
         reshard_after_forward=reshard_after_forward,
     )
     sharded, group = cast(FSDPModule, module), FSDPGroup(module)
-    if world.layout.data_ranks > 1:  # whoever takes the step divides, by the step's tokens or by the ranks
+    if world.layout.gradient_ranks > 1:  # whoever takes the step divides, by the step's tokens or by the ranks
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
     for managed in group.parameters:

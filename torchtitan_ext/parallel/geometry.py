@@ -40,6 +40,8 @@ class Geometry:
                 "validation.seq_len": (config.validation.enable and config.validation.seq_len) or 0,
             }
         )
+        if layout.context > 1:
+            layout.check_context_degree(family.query_heads(model, layout.tensor))
         if layout.pipeline > 1 and model.tie_embeddings:
             raise UserError(
                 "This model's input and output share one matrix, which a pipeline would put on two ranks. Both would "

@@ -1,5 +1,7 @@
 """Tensor parallel with sequence parallel. Between layers, each rank holds a plain tensor of its part of the tokens."""
 
+import logging
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -17,21 +19,35 @@ from torchtitan_ext.models.decoder import Decoder
 from torchtitan_ext.models.families import family_named, plain_spec
 from torchtitan_ext.models.spec import name_in_block
 from torchtitan_ext.nn.fused_projection import Layer, fused_projection, gradient_sum_of
+from torchtitan_ext.nn.lora import LowRank
 from torchtitan_ext.nn.mixin import mix_in
 from torchtitan_ext.nn.norm import SequenceParallel
 from torchtitan_ext.nn.padded_logits import needs_padding, padded_linear
+from torchtitan_ext.nn.quantized_linear import QuantizedLinear
+from torchtitan_ext.parallel.tensor_adapters import split_adapted
+
+logger = logging.getLogger(__name__)
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, gather_logits: bool) -> None:
     trained = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
     whole_sequence_modules = family_named(model.args.family).whole_sequence_modules
+    left_whole: set[str] = set()
     for block, parameters in zip(model.blocks, plain_spec(model.args).blocks, strict=True):
         plan: dict[str, ParallelStyle] = {name: _gather_tokens(count) for name, count in whole_sequence_modules.items()}
-        for each in parameters:
-            if each.is_block_matrix and each.split_dim is not None:
+        for each in (each for each in parameters if each.is_block_matrix and each.split_dim is not None):
+            if isinstance(layer := model.get_submodule(each.module), LowRank | QuantizedLinear):
+                if not split_adapted(layer, mesh, splits_inputs=each.split_dim == 1):
+                    left_whole.add(name_in_block(each.module))
+            else:
                 split = RowwiseParallel(output_layouts=Shard(1)) if each.split_dim else ColwiseParallel()
                 plan[name_in_block(each.module)] = split
         parallelize_module(block, mesh, plan, src_data_rank=None)
+    if names := ", ".join(sorted(left_whole)):
+        logger.warning(
+            f"parallelism.tensor_parallel_degree: each rank holds and multiplies all of {names}, since "
+            f"{mesh.size()} parts of a row would cut the blocks of weights that share a scale"
+        )
 
     # The loss feeds the output layer flat chunks of (tokens, dim).
     output = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate() if gather_logits else Shard(1))

@@ -32,7 +32,8 @@ def print_plan(plan: Plan) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True)
     work, time = plan.work, plan.step_time
     console.print(f"Predicted from a trace, for {plan.machine}")
-    batch = f"{work.geometry.micro_batches} x {work.config.training.local_batch_size} x {work.config.training.seq_len}"
+    tokens = work.geometry.layout.tokens_per_rank(work.config.training.seq_len)
+    batch = f"{work.geometry.micro_batches} x {work.config.training.local_batch_size} x {tokens}"
     console.print(
         f"{plain_spec(work.model).numel:,} parameters; {work.geometry.layout}; {batch} tokens per rank and step"
     )

@@ -13,7 +13,8 @@ from torchtitan_ext.planner.machine import GPU, Machine
 from torchtitan_ext.planner.memory.extrapolation import as_built, rank_timeline
 from torchtitan_ext.planner.memory.timeline import Moment, Timeline, Usage, peak, total, weighted_sum
 from torchtitan_ext.planner.memory.tracer import Tracer
-from torchtitan_ext.planner.speed.step_time import StepTime, estimate_step_time
+from torchtitan_ext.planner.speed.demands import exchanged_bytes
+from torchtitan_ext.planner.speed.step_time import StepTime, estimate_step_time, format_seconds
 from torchtitan_ext.planner.workload import Workload
 
 _MANY_MULTIPROCESSORS = 188  # of a card that is not known. Deterministic attention takes more memory with more
@@ -220,9 +221,16 @@ def _notes(work: Workload, machine: Machine) -> Iterator[str]:
         yield "Compiled blocks are planned with no operators fused, so they may need less memory and time."
     if strategy.low_precision_matmuls and not strategy.emulates_low_precision:
         if machine.gpu is None or not machine.gpu.has_float8:
-            yield "This device has no float8, so the run is planned, as it would train, without it."
+            way = "with a base that is dequantised for each matmul" if strategy.trains_adapters else "without it"
+            yield f"This device has no float8, so the run is planned, as it would train, {way}."
         elif machine.gpu.name is None:
             yield "The GPU is taken to have float8."
+    if machine.gpu and (size_bytes := exchanged_bytes(work, machine)):
+        seconds = format_seconds(size_bytes / machine.speeds().bus_bytes_per_second)
+        yield (
+            f"For context parallel, each GPU sends and receives {format_size(round(size_bytes))} in a step. With no "
+            f"peer access that crosses the bus, in about {seconds}."
+        )
     if config.data.packs_examples:
         yield "Packed examples are planned at their longest: a whole sequence."
     if machine.gpu and strategy.offloads and not strategy.offloads_fast and strategy.pins_memory:

@@ -54,7 +54,7 @@ class Workload:
         self.keeps, self.blocks_keeping = plan.keeps, Counter(plan.keeps)
         self.updates_early = plan.update == "during_backward"
         self.compute_bytes = DTYPE_BYTES[config.training.mixed_precision_param]
-        self.micro_batch_tokens = config.training.local_batch_size * config.training.seq_len
+        self.micro_batch_tokens = config.training.local_batch_size * layout.tokens_per_rank(config.training.seq_len)
         self.share = 1 / (layout.shard * layout.tensor * layout.pipeline)  # of the parameters, on one rank
 
     def _hardware(self) -> Hardware:
@@ -150,12 +150,15 @@ class Workload:
         def in_mlp(costs: Costs) -> int:  # a frozen layer keeps no input
             return costs.kept_in_mlp - (0 if inventory.trains_every_mlp else min(costs.kept_in_mlp, costs.mlp_width))
 
+        def outside_mlp(costs: Costs) -> int:  # tiles keep no queries, keys and values
+            return costs.kept_outside_mlp - (costs.attention_width + costs.cached if strategy.tile_kv_heads else 0)
+
         def mean(values: Sequence[float], *keeps: Keep) -> float:
             own = [value for value, keep in zip(values, self.keeps, strict=True) if keep in keeps]
             return fmean(own or values)
 
         costs = [unit.costs for unit in inventory.spec.chain.blocks]
-        kept = [each.kept_outside_mlp + (0 if strategy.tile_tokens else in_mlp(each)) for each in costs]
+        kept = [outside_mlp(each) + (0 if strategy.tile_tokens else in_mlp(each)) for each in costs]
         whole_block, input_width = (
             mean(kept, "everything"),
             mean(inventory.hidden_widths, "input", "attention", "costly"),

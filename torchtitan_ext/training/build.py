@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.distributed.internals import make_root
+from torchtitan_ext.distributed.sequences import SequenceSplit
 from torchtitan_ext.distributed.shard import Shard
 from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.execution import ExecutionPlan
@@ -134,7 +135,7 @@ def allocate(rewritten: Rewritten, geometry: Geometry, world: World) -> Iterator
     optimizer = with_groups_spelled_out(config.optimizer, rewritten.spec)
     with closing((policies.engine.value or policies.assembly.engine)(units, optimizer, world)) as engine:
         executor = _make_executor(model, stages, job, geometry, world, policies)
-        executor.unit_figures = model.figures
+        executor.unit_figures, executor.split = model.figures, SequenceSplit(world.layout, world.context_group)
         executor.objective = policies.objective.value or executor.objective
         yield Built(model, units, engine, executor, policies, rewritten.spec)
 
@@ -172,7 +173,8 @@ def _make_executor(
     for stage in stages:
         first, last = (cast(Unit, stage.units[end]).spec for end in (0, -1))
         borders |= {stage.index: model.chain.bundle_before(first), stage.index + 1: model.chain.bundle_after(last)}
-    shape = training.local_batch_size // geometry.pipeline_parts, training.seq_len // world.layout.tensor, 0
+    tokens = world.layout.tokens_per_rank(training.seq_len) // world.layout.tensor
+    shape = training.local_batch_size // geometry.pipeline_parts, tokens, 0
     hidden = torch.empty(shape, dtype=job.compute_dtype, device="meta")
     schedule = job.config.parallelism.schedule_name
     assert schedule is not None

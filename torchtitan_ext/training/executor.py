@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from torchtitan_ext.data.batch import Batch
+from torchtitan_ext.data.batch import IGNORED_LABEL, Batch
+from torchtitan_ext.distributed.sequences import SequenceSplit
 from torchtitan_ext.engine.loss import LossUnit, MicroBatch
 from torchtitan_ext.engine.routes import Direct, Stage
 from torchtitan_ext.extension import Objective
@@ -37,7 +38,7 @@ class Executor:
         self._micro_batch_size = micro_batch_size
         self._group_size = group_size
         self._route = route
-        self.objective = Objective()
+        self.objective, self.split = Objective(), SequenceSplit()
         self.unit_figures: Mapping[str, int] = {}  # how many of the whole model's units report each
         self.unit_figure_means: list[Tensor] = []  # this rank's share of each, in the last `forward_backward`
         self.figure_sums: Tensor | None = None  # the objective's, scaled as the last call's loss is
@@ -64,13 +65,14 @@ class Executor:
 
     def log_probs(self, batch: Batch) -> Tensor | None:
         """The log-probability of each label, on the host. None on a pipeline's ranks that do not have the head."""
-        return self._collect(batch, lambda _, unit, hidden, micro: unit.log_probs(hidden, micro.labels).cpu())
+        return self._collect(batch, lambda _, unit, hidden, micro: _log_probs(batch, unit, hidden, micro).cpu())
 
     def logits(self, tokens: Tensor, is_wanted: Tensor) -> Tensor | None:
         """The logits as (wanted places, vocabulary) on the host, or None as for `log_probs`. Each row must want one."""
 
         def of_rows(rows: slice, unit: LossUnit, hidden: Tensor, _: MicroBatch) -> Tensor:
-            return unit.logits_at(hidden, upload(is_wanted[rows].flatten().nonzero().flatten(), self._device))
+            places = self.split.padded(is_wanted[rows]).flatten().nonzero().flatten()
+            return unit.logits_at(hidden, upload(places, self._device), self.split.group)
 
         return self._collect(Batch(tokens, tokens, None, 0), of_rows)
 
@@ -106,14 +108,15 @@ class Executor:
         figure_sums = self.figure_sums = torch.zeros(len(self.objective.figures), device=self._device)
 
         def at_head(rows: slice, unit: LossUnit, hidden: Tensor, micro: MicroBatch) -> Tensor:
-            log_probs = unit.log_probs(hidden, micro.labels).requires_grad_(torch.is_grad_enabled())
+            log_probs = _log_probs(batch, unit, hidden, micro).requires_grad_(torch.is_grad_enabled())
             own = {name: upload(values[rows], self._device) for name, values in annotations.items()}
             sums = torch.stack([value.float() for value in compute_loss(log_probs, own)]) * micro.loss_scale
-            figure_sums.add_(sums.detach()[1:])
+            shares = sums.detach() / self.split.layout.context  # each of those ranks has found the same
+            figure_sums.add_(shares[1:])
             if not torch.is_grad_enabled():
-                return sums[0]
+                return shares[0]
             (slopes,) = torch.autograd.grad(sums[0], log_probs)
-            return unit.with_gradient(sums.detach()[0], hidden, micro.labels, -slopes)
+            return unit.with_gradient(shares[0], hidden, micro.labels, -self.split.own(slopes))
 
         return at_head
 
@@ -131,15 +134,26 @@ class Executor:
         sequences, tokens = batch.inputs.shape
         scale, rope = torch.full((), loss_scale, device=self._device), self.rope[:tokens]
 
+        def on_device(whole: Tensor, fill: int = 0) -> Tensor:
+            return upload(self.split.own(whole, fill), self._device)
+
         def micro_batch(start: int) -> MicroBatch:
             rows = slice(start, start + self._micro_batch_size)
-            inputs, labels = upload(batch.inputs[rows], self._device), upload(batch.labels[rows], self._device)
+            inputs, labels = on_device(batch.inputs[rows]), on_device(batch.labels[rows], IGNORED_LABEL)
+            positions = host_positions = None
+            if batch.positions is not None:
+                host_positions = self.split.padded(batch.positions[rows].clone())
+                positions = on_device(host_positions)
+            elif self.split.group is not None:
+                positions = on_device(torch.arange(tokens).expand(len(inputs), -1))
             own_at_head = at_head and partial(at_head, rows)
-            if batch.positions is None:
-                return MicroBatch(inputs, labels, None, None, rope, scale, own_at_head)
-            positions = batch.positions[rows].clone()
-            return MicroBatch(inputs, labels, upload(positions, self._device), positions, rope, scale, own_at_head)
+            return MicroBatch(inputs, labels, positions, host_positions, rope, scale, own_at_head, split=self.split)
 
         starts = range(0, sequences, self._micro_batch_size)
         for first in range(0, len(starts), group_size):
             yield [micro_batch(start) for start in starts[first : first + group_size]]
+
+
+def _log_probs(batch: Batch, unit: LossUnit, hidden: Tensor, micro: MicroBatch) -> Tensor:
+    """For whole sequences, since an objective may score whole examples."""
+    return micro.split.joined(unit.log_probs(hidden, micro.labels))[:, : batch.labels.shape[1]]

@@ -77,6 +77,8 @@ def rewrite(
         policies.assembly = cleanup.enter_context(closing(_assemble(job, geometry, policies)))
         model, rewrites = meta_module(args), policies.rewrites
         _apply_transforms(model, policies, outside_owners)
+        if world.context_group is not None:
+            model.split_sequences(world.context_group)
         spec = _spec_of(model, job)
         for wrap in () if spec.saves_base else policies.weight_sources:
             if id(wrap) in outside_owners:  # it may change the base's weights, which are not saved

@@ -103,9 +103,9 @@ class Trainer:
         """One exchange settles all that the ranks must decide alike."""
         objective, unit_figures = self.run.built.executor.objective, self.run.built.executor.unit_figures
         layout = self.world.layout
-        # The objective's are shares of the step's mean. The units' are means over one rank's batch.
+        # The objective's are shares of the step's mean. The units' are means over one rank's tokens.
         copies = dict.fromkeys(objective.figures, layout.tensor)
-        copies |= dict.fromkeys(unit_figures, layout.tensor * layout.data_ranks)
+        copies |= dict.fromkeys(unit_figures, layout.tensor * layout.gradient_ranks)
         own_terms, terms = objective.terms(batch)
         ranks = self.world.gather(
             loss=loss_share,
@@ -115,10 +115,12 @@ class Trainer:
             save=self.run.checkpointer.is_due(step),
             **dict(zip(copies, figure_shares, strict=True)),
         )
+        sharing = layout.context * layout.tensor  # so many neighbours have the same sequences
+        own_losses = (sum(ranks["own_loss"][first : first + sharing]) for first in range(0, layout.ranks, sharing))
         return StepResult(
             loss=sum(ranks["loss"]) / layout.tensor,
             figures={name: sum(ranks[name]) / count for name, count in copies.items()},
-            max_loss=max(ranks["own_loss"]),
+            max_loss=max(own_losses) / layout.tensor,
             grad_norm=math.sqrt(sum(ranks["squared_norm"])),
             lr=self._lr(step),
             stop=any(ranks["stop"]),

@@ -46,7 +46,16 @@ def train(values):
         return trainer.validate(), list(trainer.run.held_out)
 
 
-@pytest.mark.parametrize("method", [{}, LORA, LORA | {"lora.quantize_base": "nf4"}], ids=["full", "lora", "qlora"])
+METHODS = {
+    "full": {},
+    "lora": LORA,
+    "qlora": LORA | {"lora.quantize_base": "nf4"},
+    "lora, TP": LORA | {"parallelism.tensor_parallel_degree": 2, "lora.modules_to_save": ["norm", "lm_head"]},
+    "float8 base": LORA | {"model.converters": ["float8"]},  # which the CPU dequantises, so only weights are rounded
+}
+
+
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_the_export_is_the_model_that_was_trained(tmp_path, method):
     losses, batches = zip(*on_ranks(2, train, fine_tuning(tmp_path) | method), strict=True)
     inputs, labels = (
@@ -61,7 +70,7 @@ def test_the_export_is_the_model_that_was_trained(tmp_path, method):
     assert loss_of(load_llama(tmp_path / "merged")) == pytest.approx(losses[0], abs=1e-5)
     saved_loss = loss_of(load_adapter(last_save) if method else load_llama(last_save))
     assert saved_loss < loss_of(load_llama(tmp_path / "base")) - 0.05
-    if "lora.quantize_base" not in method:  # PEFT puts the adapter on the unquantised base
+    if method.keys().isdisjoint(["lora.quantize_base", "model.converters"]):  # PEFT has the unquantised base
         assert saved_loss == pytest.approx(losses[0], abs=1e-5)
 
 

@@ -11,7 +11,7 @@ from tests.support.families import as_ours
 from tests.support.hf_models import load_llama, save_llama
 from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.preferences import preference_data, tuned_by_the_paper
-from tests.support.settings import COMPILE, TILES, pipeline, recompute, tensor
+from tests.support.settings import COMPILE, TILES, context, pipeline, recompute, tensor
 from tests.support.training import (
     FP32,
     OFFLOAD,
@@ -54,6 +54,7 @@ def paper(job):
     [
         (1, [{}, COMPILE | {"compile.backend": "aot_eager"}, OFFLOAD | ONE_AT_A_TIME | recompute("full") | TILES]),
         (2, [OFFLOAD, STOCK | ONE_AT_A_TIME, tensor(2) | {"model.n_layers": None}, pipeline("1F1B", parts=3)]),
+        (2, [context(2) | OFFLOAD]),
     ],
 )
 def test_full_training_follows_the_paper(job, paper, ranks, settings):

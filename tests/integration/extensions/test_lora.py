@@ -5,11 +5,12 @@ import torch
 
 from tests import simdevice
 from tests.support.adapters import LORA, QLORA, SIZES, chats, first_adapter, plain_lora
-from tests.support.exhaustive import fewer_steps
+from tests.support.exhaustive import fewer_steps, if_exhaustive
 from tests.support.hf_models import load_llama, save_llama
 from tests.support.planning import workload
 from tests.support.process import added_peak_bytes
 from tests.support.ranks import on_ranks
+from tests.support.settings import COMPILE, TILES, recompute, tensor
 from tests.support.training import (
     FP32,
     OFFLOAD,
@@ -21,6 +22,7 @@ from tests.support.training import (
     tiny_config,
     tiny_trainer,
     train,
+    train_each,
     train_plainly,
 )
 from torchtitan_ext.errors import UserError
@@ -68,6 +70,31 @@ def test_adapters_match_one_process(name, method, accelerator):
     values = method | FP32 | {"training.local_batch_size": 4} | values | fewer_steps(3)
     ours = train(values, ranks, accelerator(ranks))
     assert_matches_in_fp32(ours, plain_lora(values), max_norm=LORA["training.max_norm"])
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(6, marks=pytest.mark.exhaustive)])
+def test_adapters_under_tensor_parallel_match_one_process(ranks, accelerator, tmp_path):
+    whole_blocks = {"model.dim": 128, "model.ffn_dim": 256}  # of NF4, on each rank
+    on_disk = OFFLOAD | {"offload.frozen": "disk", "offload.disk_path": str(tmp_path)}
+    ways = [
+        LORA | {"model.name": "qwen2", "model.tie_embeddings": True},
+        QLORA | whole_blocks | on_disk,
+        QLORA | STOCK | recompute("full"),
+        *if_exhaustive(LORA | OFFLOAD | TILES, QLORA | whole_blocks | COMPILE | {"compile.backend": "aot_eager"}),
+    ]
+    batch = {"training.global_batch_size": 12, "training.local_batch_size": 6 // (ranks // 2)}
+    jobs = [FP32 | tensor(2) | batch | fewer_steps(2) | way for way in ways]
+    outcomes = train_each(jobs, ranks, accelerator(ranks))
+    for values, ours in zip(jobs, outcomes, strict=True):
+        plain = plain_lora(values)
+        assert_matches_in_fp32(ours, plain, max_norm=LORA["training.max_norm"])
+        assert relative_error(ours.weights, plain.weights) < 1e-3  # A has no gradient in the first step
+    assert not outcomes[1].notices and "all of attention.wo, feed_forward.w2" in outcomes[2].notices[0]
+
+
+def test_tensor_parallel_refuses_to_train_single_rows():
+    with pytest.raises(UserError, match=r"cannot train single rows.*modules_to_save"):
+        workload(LORA | tensor(2) | {"lora.trainable_token_indices": [5]}, 2)
 
 
 @pytest.mark.parametrize("method", [LORA, QLORA], ids=["LoRA", "QLoRA"])
@@ -176,8 +203,7 @@ def test_nf4_has_torchaos_levels():
     [
         ({"lora.targets": ["q_proj", "qkv"]}, "'qkv' matches no layer"),
         ({"lora.targets": []}, "matches no layer"),
-        ({"parallelism.tensor_parallel_degree": 2}, "does not work with tensor parallel"),
-        ({"model.converters": ["float8"]}, "does not work with float8"),
+        (QLORA | {"model.converters": ["float8"]}, "does not work with float8"),
     ],
 )
 def test_refusals(values, message):

@@ -177,8 +177,8 @@ def test_all_problems_come_at_once_in_order(problems):
         compile = False
         batch_size = -1
         stepz = 2
-        [experimental]
-        context_parallel_degree = 2
+        [parallelism]
+        expert_parallel_degree = 2
     '''
     lines = problems(text, "--optimizer.lr", "fast", "--training.seq_len").splitlines()
     assert [line.strip().split(": ")[0] for line in lines[1:8]] == [

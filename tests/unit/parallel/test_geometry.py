@@ -26,6 +26,12 @@ def test_the_shard_degree_takes_the_ranks_that_are_left():
     assert found.global_batch_size == 8 * 6
 
 
+def test_context_ranks_shard_the_weights_and_share_a_batch():
+    found = geometry(12, {"context_parallel_degree": 2, "data_parallel_replicate_degree": 2})
+    assert (found.layout.shard, found.layout.gradient_ranks, found.layout.data_ranks) == (6, 12, 6)
+    assert (str(found.layout), found.global_batch_size) == ("replicate 2 x FSDP 3 x CP 2", 8 * 6)
+
+
 @pytest.mark.parametrize(
     "values, blocks",
     [
@@ -69,7 +75,9 @@ def test_pipeline_splits(values, blocks):
         (2, PP | {"pipeline_parallel_microbatches": 3}, "that work are 2, 4, 8"),
         (2, PP | {"pipeline_parallel_schedule": "ZBVZeroBubble"}, "use one of 1F1B, GPipe, Interleaved1F1B"),
         (2, PP | {"offload.activations": True}, "does not work with pipeline parallel"),
-        (2, {"context_parallel_degree": 2}, "context_parallel_degree 1"),
+        (6, {"context_parallel_degree": 3}, r"3 does not divide the query heads \(4\).* that work are 1, 2\."),
+        (8, {"context_parallel_degree": 4, "tensor_parallel_degree": 2}, r"parallel rank has \(2\).* are 1, 2\."),
+        (3, {"context_parallel_degree": 2}, r"context_parallel_degree 2 does not fit 3 rank\(s\). Run with NGPU=2"),
         (3, {"training.global_batch_size": 32}, "--training.global_batch_size 48"),
         (1, {"training.global_batch_size": 32, "training.gradient_accumulation_steps": 2}, "only one of the two"),
     ],

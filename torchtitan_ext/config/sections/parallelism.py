@@ -23,6 +23,9 @@ class ParallelismOptions(Options):
     reshard_after_forward: Literal["default", "always", "never"] = option(
         "parallelism.fsdp_reshard_after_forward", "default", "`never` keeps every block gathered until its backward."
     )
+    context_degree: int = option(
+        "parallelism.context_parallel_degree", 1, "Ranks that share each sequence. FSDP shards over them too.", gt=0
+    )
     tensor_degree: int = option("parallelism.tensor_parallel_degree", 1, "Ranks that share each layer.", gt=0)
     disable_loss_parallel: bool = option(
         "parallelism.disable_loss_parallel", False, "Gather the logits under tensor parallel."

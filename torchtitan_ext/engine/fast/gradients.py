@@ -38,7 +38,7 @@ class GradientReducer:
         self.received: set[str] = set()  # the parameters that have a gradient of this step
         self._device, self._host = world.device, host
         self._shard_group, self._replicate_group = world.group("shard"), world.group("replicate")
-        self._has_peers = world.layout.data_ranks > 1
+        self._has_peers = world.layout.gradient_ranks > 1
         self._reduces_zeros = ranks_may_differ and self._has_peers  # since a peer may have a gradient
         self._offers_sums = uses_twin("gradient_sum", world.device)  # a check with no twins may be first to gather
         self._passes: Counter[UnitState] = Counter()

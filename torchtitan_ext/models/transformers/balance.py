@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan_ext.models.transformers.probes import is_close
@@ -54,9 +55,10 @@ class Balance:
         self._seen: set[int] = set()  # a block may run again for backward
         self._counts: Any = 0
         self._probabilities: Any = 0
-        self._routers = 0
+        self._routers, self._context_group = 0, context.split.group
         if loss_weight:  # what follows a sequence's last label is padding
-            self._is_counted = (context.labels >= 0).flip(1).cumsum(1).flip(1).bool().unsqueeze(-1)
+            is_counted = (context.split.joined(context.labels) >= 0).flip(1).cumsum(1).flip(1).bool()
+            self._is_counted, self._tokens = context.split.own(is_counted).unsqueeze(-1), is_counted.sum(1, True)
 
     def observe(
         self, layer: int, hidden: Tensor, bounds: Sequence[Tensor], logits: Sequence[Tensor], top_k: int
@@ -78,7 +80,9 @@ class Balance:
             self._counts, self._probabilities = self._counts + counts, self._probabilities + probabilities
             self._routers += 1
         if self._loss_weight and layer == self._last_layer:
-            tokens = (self._routers * self._is_counted.sum(1)).clamp_min(1).float()
+            for sums in (self._counts, self._probabilities) if self._context_group is not None else ():
+                dist.all_reduce(sums, group=self._context_group)
+            tokens = (self._routers * self._tokens).clamp_min(1).float()
             slopes = self._counts.shape[1] * self._counts / tokens**2  # of the loss, by one token's probabilities
             self._figures["routers", AUX_LOSS] = (slopes * self._probabilities).sum(1).mean()
             self._slopes = self._loss_weight * slopes.unsqueeze(1)

@@ -17,6 +17,7 @@ from torchtitan_ext.errors import UserError, first_few
 from torchtitan_ext.kernels.twins import TWINS, uses_twin, using_twins
 from torchtitan_ext.models.chain import HIDDEN
 from torchtitan_ext.models.transformers.build import as_user_error, quietly
+from torchtitan_ext.models.transformers.family import no_context_parallel
 from torchtitan_ext.models.transformers.interfaces import OURS, choose_implementations, configs_of
 from torchtitan_ext.models.transformers.model import TransformersDecoder, call_by_slot
 from torchtitan_ext.models.transformers.survey import Slot
@@ -32,17 +33,29 @@ _SHARE_THAT_MAY_DIFFER = 0.3  # where rounding tips a router to another expert
 
 
 def check_units(
-    model: TransformersDecoder, units: Sequence[Unit], gathered: Gathered, device: torch.device, dtype: torch.dtype
+    model: TransformersDecoder,
+    units: Sequence[Unit],
+    gathered: Gathered,
+    device: torch.device,
+    dtype: torch.dtype,
+    is_split: bool = False,
 ) -> None:
-    """Adds to `model.kept_apart` where examples leak, and refuses the model if that does not mend a difference."""
+    """Adds to `model.kept_apart` where examples leak, and refuses the model if that does not mend a difference.
+
+    If each sequence `is_split` over ranks, only attention may mix its tokens.
+    """
+    check = _Check(model, units, gathered, device, dtype, is_split)
     problem = "This model cannot be trained here, since its forward fails in the check before the run"
     try:
         with torch.no_grad(), quietly(), as_user_error(problem):
-            _Check(model, units, gathered, device, dtype).run()
+            check.run()
     except UserError as error:
         raise UserError(
             f"{error}. `torchtitan_ext.offload_model` runs a model's own forward, in a loop of yours."
         ) from None
+    if is_split and (mixing := check.mixing | model.kept_apart):
+        where = "its embedding" if None in mixing else f"its block {min(layer or 0 for layer in mixing)}"
+        raise no_context_parallel(f"{where} mixes tokens outside attention")
 
 
 def describe_packing(model: TransformersDecoder) -> str:
@@ -63,7 +76,10 @@ class _Check:
         gathered: Gathered,
         device: torch.device,
         dtype: torch.dtype,
+        is_split: bool,
     ) -> None:
+        self._is_split = is_split
+        self.mixing: set[int | None] = set()  # the blocks in which a token reaches others, even without attention
         self._model, self._survey, self._gathered, self._device = model, model.description.survey, gathered, device
         self._stem, *self._blocks, self._tail = units
         self._tolerances, self._twins = _TOLERANCES[dtype], [twin for twin in TWINS if uses_twin(twin, device)]
@@ -123,6 +139,8 @@ class _Check:
             self._bundle[HIDDEN] = hidden
             if layer not in self._model.kept_apart and not self._holds_packed(unit, expected):
                 self._model.kept_apart.add(layer)
+            if self._is_split and self._mixes_outside_attention(layer, expected):
+                self.mixing.add(layer)
             outputs = self._propagate(unit, hidden)
         if self._differs(outputs[HIDDEN], expected, hidden):
             raise UserError(
@@ -134,11 +152,21 @@ class _Check:
         return result
 
     def _holds_packed(self, unit: Unit, expected: Tensor) -> bool:
-        hidden = self._bundle[HIDDEN]
-        poisoned = hidden.clone()
-        poisoned[:, :TOKENS] = torch.nan
-        leaks = self._propagate(unit, poisoned)[HIDDEN][:, TOKENS:].isnan() & ~expected[:, TOKENS:].isnan()
-        return not (leaks.any() or self._differs(self._propagate(unit, hidden)[HIDDEN], expected, hidden))
+        hidden, leaks = self._bundle[HIDDEN], self._leaks(unit, expected, TOKENS)
+        return not (leaks or self._differs(self._propagate(unit, hidden)[HIDDEN], expected, hidden))
+
+    def _mixes_outside_attention(self, layer: int, expected: Tensor) -> bool:
+        packing = vars(self._model.layers[layer])["packing"]
+        packing.skips_attention = True
+        leaks = self._leaks(self._blocks[layer], expected, tokens=1)
+        packing.skips_attention = False
+        return leaks
+
+    def _leaks(self, unit: Unit, expected: Tensor, tokens: int) -> bool:
+        """Whether a NaN in the first so many `tokens` reaches any other."""
+        poisoned = self._bundle[HIDDEN].clone()
+        poisoned[:, :tokens] = torch.nan
+        return bool((self._propagate(unit, poisoned)[HIDDEN][:, tokens:].isnan() & ~expected[:, tokens:].isnan()).any())
 
     def _propagate(self, unit: Unit, hidden: Tensor) -> Bundle:
         inputs = {name: self._bundle[name] for name in unit.spec.reads}

@@ -8,6 +8,7 @@ Our names for its weights are those of any family, so that all that goes by a sp
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -78,6 +79,17 @@ class Description:
     def holds_blocks(self, path: str) -> bool:
         """Of such a module, only its own parameters and buffers belong to the stem or the tail."""
         return not path or self.survey.blocks[0].path.startswith(f"{path}.")
+
+    def needs_whole_sequences(self, seq_len: int) -> str | None:
+        """Why, if its modules show it. The check before a run finds the other ways in which tokens may mix."""
+        if self.survey.own_attention or not self.survey.takes_positions:
+            return self.survey.own_attention or "it cannot be given its tokens' positions"
+        for _, path, module in self.modules(self.survey.model):
+            if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
+                return f"its {path} mixes tokens outside attention"
+            if seq_len > _unscaled_length(module):
+                return f"its {path} is scaled by each sequence's length, beyond {_unscaled_length(module):,} tokens"
+        return None
 
     def modules(self, model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
         """Each module of the language model within `model`, with our path and transformers'."""
@@ -237,6 +249,14 @@ def names_in(entries: dict[Any, Any]) -> list[str]:
 
 def _attention_uses(root: Any) -> list[Any]:
     return [module.attention_use for module in root.modules() if hasattr(module, "attention_use")]
+
+
+def _unscaled_length(rope: Any) -> float:
+    """Two kinds of RoPE choose their frequencies by the last position that they are given."""
+    kinds = str(getattr(rope, "rope_type", ""))  # one, or one for each type of layer
+    if "longrope" in kinds:
+        return rope.config.rope_parameters.get("original_max_position_embeddings", 0)
+    return rope.original_max_seq_len if "dynamic" in kinds else math.inf
 
 
 def _experts_in(root: Any) -> list[Any]:

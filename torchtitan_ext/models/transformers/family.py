@@ -46,6 +46,13 @@ def check_trust(location: str) -> None:
         )
 
 
+def no_context_parallel(reason: str) -> UserError:
+    return UserError(
+        f"Context parallel cannot split this model's sequences, since {reason}. Use "
+        "--parallelism.context_parallel_degree 1."
+    )
+
+
 @dataclass(frozen=True)
 class TransformersArgs(ModelArgs):
     """The sizes are for messages. The model is made from `config_json`."""
@@ -88,6 +95,7 @@ class TransformersFamily(ModelFamily):
             "torch.compile": strategy.compiles and config.flags_for(compiles=False),
             "float8": strategy.low_precision_matmuls and config.flags_for(low_precision_matmuls=[]),
             "Tiling": strategy.tile_tokens and config.flags_for(tile_tokens=None),
+            "Attention in tiles": strategy.tile_kv_heads and config.flags_for(tile_kv_heads=None),
         }
         for feature, fix in lacking.items():
             if fix:
@@ -96,6 +104,8 @@ class TransformersFamily(ModelFamily):
                 )
         lengths = {"training.seq_len": config.training.seq_len}
         lengths["validation.seq_len"] = (config.validation.enable and config.validation.seq_len) or 0
+        if parallelism.context_degree > 1 and (reason := _described(args).needs_whole_sequences(max(lengths.values()))):
+            raise no_context_parallel(reason)
         for key, length in lengths.items():
             if length > args.max_seq_len and _described(args).has_table_of_positions:
                 raise UserError(

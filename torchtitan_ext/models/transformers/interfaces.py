@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from torchtitan_ext.nn.attention import causal_attention
 from torchtitan_ext.nn.blockwise_attention import blockwise_attention
+from torchtitan_ext.nn.exchange import Group, attend_across, own_heads
 
 # With the first, transformers makes no mask at all. With the second it makes a `Pattern`, from which the survey learns
 # what each module may see.
@@ -28,6 +29,7 @@ class Pattern:
     """Stands in for a causal mask. A model that does anything with it but hand it on has an attention of its own."""
 
     window: int | None
+    is_known: bool = True  # a model may make another kind of mask, so long as no block gets it
 
     def __getitem__(self, index: Any) -> "Pattern":
         if not all(each in (slice(None), slice(0, None)) for each in (index if isinstance(index, tuple) else [index])):
@@ -51,6 +53,8 @@ class Packing:
     """Each block has one. It tells the block's modules the micro-batch's positions, and they note their routing."""
 
     host_positions: Tensor | None = None
+    context_group: Group = None
+    skips_attention: bool = False  # while the check looks for what else mixes tokens
     runs_own_code: bool = False  # while the check runs the model's own forward
     expert_bounds: list[Tensor] = field(default_factory=list)
     router_logits: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # of each call
@@ -62,9 +66,7 @@ def _pattern(mask_function: Callable[..., Tensor], local_size: int | None = None
     queries, keys = places[:, None], places[None, :]
     expected = (keys <= queries) & (queries - keys < (local_size or 4 * _FAR))
     found = mask_function(zero, zero, queries, keys)
-    if found.is_meta or not torch.equal(found.expand_as(expected), expected):
-        raise NotOurs("its mask is neither causal nor a sliding window")
-    return Pattern(local_size)
+    return Pattern(local_size, is_known=not found.is_meta and torch.equal(found.expand_as(expected), expected))
 
 
 def _surveyed_attention(
@@ -72,6 +74,8 @@ def _surveyed_attention(
 ) -> tuple[Tensor, None]:
     if not isinstance(mask, Pattern):
         raise NotOurs("it makes a mask of its own")
+    if not mask.is_known:
+        raise NotOurs("its mask is neither causal nor a sliding window")
     if others := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]:
         raise NotOurs(f"its attention takes {others[0]}")
     if k.shape[2] != q.shape[2]:
@@ -98,17 +102,22 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """It takes (batch, heads, tokens, width), and gives (batch, tokens, heads, width)."""
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    positions, window = module.packing.host_positions, module.attention_use.window
-    width, value_width = q.shape[-1], v.shape[-1]
-    scale = width**-0.5 if scaling is None else scaling
-    if dropout or softcap is not None or s_aux is not None:
-        options: dict[str, Any] = {"sinks": s_aux, "soft_cap": softcap, "dropout": dropout}
-        return blockwise_attention(q, k, v, positions, window, scale, **options), None
-    if width == value_width:
-        return causal_attention(q, k, v, positions, window, scale).contiguous(), None
-    # Flash attention has one width for all three, and zeros add nothing.
-    q, k, v = (F.pad(each, (0, max(width, value_width) - each.shape[-1])) for each in (q, k, v))
-    return causal_attention(q, k, v, positions, window, scale)[..., :value_width].contiguous(), None
+    packing, width, value_width = module.packing, q.shape[-1], v.shape[-1]
+    if packing.skips_attention:  # each token's result is NaN if any of its inputs is
+        return sum(each.mean((2, 3), keepdim=True) for each in (q, k, v)) + q.new_zeros(*q.shape[:3], value_width), None
+    pattern = packing.host_positions, module.attention_use.window, width**-0.5 if scaling is None else scaling
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if dropout or softcap is not None or s_aux is not None:
+            sinks = None if s_aux is None else own_heads(packing.context_group, s_aux)
+            return blockwise_attention(q, k, v, *pattern, sinks=sinks, soft_cap=softcap, dropout=dropout)
+        if width == value_width:
+            return causal_attention(q, k, v, *pattern).contiguous()
+        # Flash attention has one width for all three, and zeros add nothing.
+        q, k, v = (F.pad(each, (0, max(width, value_width) - each.shape[-1])) for each in (q, k, v))
+        return causal_attention(q, k, v, *pattern)[..., :value_width].contiguous()
+
+    return attend_across(packing.context_group, attend, q, k, v), None
 
 
 def configs_of(model: nn.Module) -> list[Any]:

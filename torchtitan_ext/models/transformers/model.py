@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchtitan_ext.models.chain import UnitSpec
@@ -120,6 +121,7 @@ def call_by_slot(own: Any, arguments: dict[Any, Any]) -> Any:
 class TransformersDecoder(Decoder):
     own: Any  # transformers' model. It is no submodule, so each parameter has only our name
     balancing_weight = 0.0
+    context_group: ProcessGroup | None = None
 
     def __init__(self, description: Description) -> None:
         nn.Module.__init__(self)
@@ -185,6 +187,11 @@ class TransformersDecoder(Decoder):
             if isinstance(last, FusedMLP) and not block.survey.reads_last_linear:
                 vars(block)["last_mlp"] = last
 
+    def split_sequences(self, group: ProcessGroup | None) -> None:
+        self.context_group = group
+        for block in cast(Sequence[Block], self.layers):
+            block.packing.context_group = group
+
     def balance_experts(self, loss_weight: float) -> None:
         routers = self.description.routers
         if not routers:
@@ -234,7 +241,10 @@ class TransformersDecoder(Decoder):
     def check_units(self, units: Sequence[Unit], gathered: Gathered, device: torch.device, dtype: torch.dtype) -> str:
         from torchtitan_ext.models.transformers.check import check_units, describe_packing
 
-        check_units(self, units, gathered, device, dtype)
+        group = self.context_group
+        self.split_sequences(None)  # each rank checks the same whole sequences
+        check_units(self, units, gathered, device, dtype, is_split=group is not None)
+        self.split_sequences(group)
         return describe_packing(self)
 
     def stored_buffers(self) -> dict[str, str]:

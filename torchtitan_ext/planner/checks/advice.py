@@ -103,6 +103,8 @@ def _device_remedies(config: Config, when: str) -> Iterator[str]:
         yield flags(offloads_activations=True)
     if holds_activations and strategy.tile_tokens is None:
         yield flags(tile_tokens=max(1, training.seq_len // 4))
+    elif holds_activations and strategy.tile_kv_heads is None and not strategy.compiles:
+        yield flags(tile_kv_heads=1)
     yield from _adapters(config)
 
 
@@ -132,5 +134,5 @@ def _host_remedies(config: Config) -> Iterator[str]:
 def _adapters(config: Config) -> Iterator[str]:
     if not config.strategy.trains_adapters:
         yield f"{config.flags_for(trains_adapters=True)}, which trains only adapters"
-    elif config.strategy.frozen_format == "none":
+    elif config.strategy.frozen_format == "none" and not config.strategy.low_precision_matmuls:
         yield f"{config.flags_for(frozen_format='nf4')}, which changes the maths"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ Values = dict[str, Any]  # by key
 Choices = dict[str, Any]  # by field of the strategy
 
 _MAX_CHUNKS = 64  # of one micro-batch; beyond it, activations dwarf a chunk
+_LONG_TOKENS = 8192  # of one micro-batch; below it, all of attention is small beside a block's weights
+_MAX_TILE_TOKENS = 8192  # enough for full speed
 _SOME_MICRO_BATCHES = 8  # to a gather, for a host that cannot hold the activations of them all
 
 
@@ -48,6 +51,7 @@ class Candidate:
             and (recomputes_less or recomputes_alike)
             and bool(our_way.tile_tokens) == bool(their_way.tile_tokens)  # tiles cost fp32 gradients, so may need more
             and (our_way.tile_tokens or 0) >= (their_way.tile_tokens or 0)
+            and (our_way.tile_kv_heads or math.inf) >= (their_way.tile_kv_heads or math.inf)
             and ours.config.training.loss_chunk_tokens >= theirs.config.training.loss_chunk_tokens
         )
 
@@ -59,6 +63,7 @@ def _recomputation(strategy: Strategy) -> tuple[str, str]:
 def candidates(own: Workload) -> Iterator[Candidate]:
     training, settings = own.config.training, own.config.flat()
     sequences = training.local_batch_size * own.geometry.micro_batches
+    tokens = own.geometry.layout.tokens_per_rank(training.seq_len)
     can_stream = own.strategy.trains_adapters and own.strategy.state_folder
     levels = [level for level in Level if level != Level.FROZEN or can_stream]
     for level, size in product(levels, (size for size in range(1, sequences + 1) if sequences % size == 0)):
@@ -70,7 +75,7 @@ def candidates(own: Workload) -> Iterator[Candidate]:
             common["training.gradient_accumulation_steps"] = micro_batches
         if own.config.parallelism.reshard_after_forward == "never":
             common["parallelism.fsdp_reshard_after_forward"] = "default"
-        for route, pieces in product(_routes(own, level, micro_batches), _pieces(own, size * training.seq_len)):
+        for route, pieces in product(_routes(own, level, micro_batches), _pieces(own, size * tokens)):
             wanted = common | own.config.settings_for(**route) | pieces
             values = {key: value for key, value in wanted.items() if value != settings[key]}
             with suppress(UserError):  # such as a batch that the pipeline cannot cut
@@ -104,10 +109,29 @@ def _routes(own: Workload, level: Level, micro_batches: int) -> Iterator[Choices
 
 
 def _pieces(own: Workload, tokens: int) -> Iterator[Values]:
-    """Into how many parts the loss and the MLP cut a micro-batch."""
+    """Into how many parts the loss, the MLP and attention cut a micro-batch."""
     chunk = min(own.config.training.loss_chunk_tokens, tokens) // 4
     smaller = {"training.loss_chunk_tokens": chunk} if chunk and tokens <= _MAX_CHUNKS * chunk else {}
     yield from ({}, smaller) if smaller else ({},)
     for parts, chunks in ((4, {}), (16, smaller)):
         if 16 <= tokens // parts < (own.strategy.tile_tokens or tokens):
             yield own.config.settings_for(tile_tokens=tokens // parts) | chunks
+    if tokens >= _LONG_TOKENS:
+        tile_tokens = min(own.strategy.tile_tokens or tokens, tokens // 16, _MAX_TILE_TOKENS)
+        yield own.config.settings_for(tile_tokens=tile_tokens, tile_kv_heads=1) | smaller
+
+
+def with_shared_sequences(own: Workload) -> Iterator[Workload]:
+    """Each higher context degree that works. Fewer ranks split the batch, so each takes more micro-batches."""
+    layout, config = own.geometry.layout, own.config
+    for degree in (degree for degree in range(layout.context + 1, layout.shard + 1) if layout.shard % degree == 0):
+        values: Values = {"parallelism.context_parallel_degree": degree}
+        if config.parallelism.shard_degree != -1:
+            values["parallelism.data_parallel_shard_degree"] = layout.shard // degree
+        if config.training.global_batch_size == -1:
+            values["training.gradient_accumulation_steps"] = own.geometry.micro_batches * degree // layout.context
+        elif config.training.gradient_accumulation_steps is not None:
+            values["training.gradient_accumulation_steps"] = None
+        with suppress(UserError):  # such as a degree that does not divide the heads
+            if (work := own.with_settings(values)).geometry.global_batch_size == own.geometry.global_batch_size:
+                yield work

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from torchtitan_ext.errors import UserError
+from torchtitan_ext.extensions.float8 import CONVERTER
 from torchtitan_ext.machine.sizes import format_size
-from torchtitan_ext.planner.fitting.candidates import Candidate, Choices, Level, candidates
+from torchtitan_ext.planner.fitting.candidates import Candidate, Choices, Level, candidates, with_shared_sequences
 from torchtitan_ext.planner.fitting.spare_memory import spend_spare_memory
 from torchtitan_ext.planner.machine import Machine
 from torchtitan_ext.planner.memory.extrapolation import as_built
@@ -37,6 +38,11 @@ class Concession:
 CONCESSIONS = (
     Concession(frozenset({"compact"}), {"state_format": "compact", "engine": "fast"}, "compact state"),
     Concession(frozenset({"lora"}), {"trains_adapters": True}, "LoRA"),
+    Concession(
+        frozenset({"lora", "float8"}),
+        {"trains_adapters": True, "low_precision_matmuls": [CONVERTER]},
+        "LoRA on a float8 base",
+    ),
     Concession(frozenset({"lora", "nf4"}), {"trains_adapters": True, "frozen_format": "nf4"}, "QLoRA"),
 )
 
@@ -49,14 +55,14 @@ def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str
     logger.info("Searching for settings that fit. Each one that is traced takes a few seconds.")
     own = as_built(tracer, own)
     exact = _Search(tracer, own, machine)
-    if plan := exact.fastest():
+    if plan := exact.fastest() or _fastest_shared(tracer, own, machine):
         return plan
     ways_out = []
     for concession, work in _conceded(tracer, own):
         logger.info(f"Trying {concession.description}")
         needs = concession.needs - ({"lora"} if own.strategy.trains_adapters else set())
         if needs <= set(allowed):
-            if plan := _Search(tracer, work, machine).fastest():
+            if plan := _Search(tracer, work, machine).fastest() or _fastest_shared(tracer, work, machine):
                 return plan
         elif _Search(tracer, work, machine).any_fits():
             ways_out.append(f"--allow {','.join(sorted(needs))} ({concession.description}, which changes the maths)")
@@ -73,11 +79,20 @@ def fit(tracer: Tracer, own: Workload, machine: Machine, allowed: Collection[str
     raise UserError("\n".join(lines))
 
 
+def _fastest_shared(tracer: Tracer, own: Workload, machine: Machine) -> Plan | None:
+    """With the least context degree that fits, since each further rank adds to the exchange."""
+    for work in with_shared_sequences(own) if machine.gpu else ():
+        logger.info(f"Trying {work.geometry.layout}")
+        if plan := _Search(tracer, work, machine).fastest():
+            return plan
+    return None
+
+
 def _conceded(tracer: Tracer, own: Workload) -> Iterator[tuple[Concession, Workload]]:
     for concession in CONCESSIONS:
         try:
             work = as_built(tracer, own.with_strategy(**concession.choices))
-        except UserError:  # LoRA with tensor parallel, say
+        except UserError:  # float8 for a model that runs on transformers' modules, say
             continue
         if replace(work.strategy, engine=own.strategy.engine) != own.strategy:
             yield concession, work

@@ -76,15 +76,21 @@ def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> Step
     base_on_disk = 2 * work.backwards * work.streamed_bytes / disk_bytes_per_second
     base_on_disk *= max(0, 1 - DISK_BUFFERS * layout.pipeline / work.model.n_layers)  # still there as a pass turns
     idle_tokens = speeds.matmul_flops / speeds.memory_bytes_per_second
-    directions = [_busy_seconds(each, machine, speeds) for each in demands(work, machine, idle_tokens)]
+    asked = demands(work, machine, idle_tokens)
+    directions = [_busy_seconds(each, machine, speeds) for each in asked]
+    waits = [each.awaited_bytes / speeds.bus_bytes_per_second for each in asked]
     resident_update = work.resident.trained * work.share * _RESIDENT_UPDATE_BYTES / speeds.memory_bytes_per_second
     parts = {name: sum(busy[name] for busy in directions) for name in directions[0]}
     parts["compute"] += resident_update
+    parts["collectives"] += sum(waits)
     parts |= {"host update": updated / speeds.host_update_parameters_per_second, "disk": state_on_disk + base_on_disk}
 
     # Forward is a quarter to a third of the work and half of the reads, so each direction has its own slowest part.
     bubble = (layout.pipeline - 1) / work.geometry.pipeline_parts / (len(work.geometry.stages) / layout.pipeline)
-    forward, backward = (_side_by_side(*busy.values(), base_on_disk / 2) * (1 + bubble) for busy in directions)
+    forward, backward = (
+        (_side_by_side(*busy.values(), base_on_disk / 2) + wait) * (1 + bubble)
+        for busy, wait in zip(directions, waits, strict=True)
+    )
 
     update = max(parts["host update"], state_on_disk)
     if strategy.offloads_fast and machine.gpu is not None:

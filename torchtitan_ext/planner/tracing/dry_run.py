@@ -48,6 +48,8 @@ from torchtitan_ext.training.rewrite import Rewritten, rewrite
 from torchtitan_ext.training.run import Run
 from torchtitan_ext.training.trainer import Trainer
 
+_OPENED_LINEARS = ("linear_with_adapter", "float8_linear_with_adapter", "float8_input_gradient")
+
 
 class DryRun:
     """There can be one in a process, and no other use of torch."""
@@ -59,8 +61,8 @@ class DryRun:
         internals.tell_meshes_apart()
         references = [attention.packed_attention, attention._packed_attention_backward]
         references += [delta_rule.plain_delta_rule, delta_rule.plain_delta_rule_backward]
-        linear = torch.ops.torchtitan_ext.linear_with_adapter.default
-        opened = dict(map(internals.body_of, references)) | {linear: BODIES[linear]}
+        linears = [getattr(torch.ops.torchtitan_ext, name).default for name in _OPENED_LINEARS]
+        opened = dict(map(internals.body_of, references)) | {linear: BODIES[linear] for linear in linears}
         self._tracing, self._resources = tracing(opened), resources
         self._world: World | None = None
         torch.autograd.set_multithreading_enabled(False)
