@@ -2,6 +2,7 @@
 
 python benchmarks/quality.py pretrain          the debug model, 500 steps, two seeds: exact and compact state
 python benchmarks/quality.py finetune FILE     SmolLM2-135M on instructions: exact, compact, LoRA and QLoRA
+python benchmarks/quality.py float8 FILE       the same with LoRA, on a bf16 base and on an emulated float8 one
 
 Each state is also updated early, during backward.
 """
@@ -33,6 +34,7 @@ FINETUNE = {
     "lr_scheduler.warmup_steps": 2,
 }
 LORA = {"lora.enable": True, "optimizer.lr": 5e-4}
+FLOAT8 = {"model.converters": ["quantize.linear.float8"], "quantize.linear.float8.emulate": True}
 
 
 def held_out_losses(values: dict[str, Any]) -> tuple[float, float, int]:
@@ -61,12 +63,16 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("pretrain")
     commands.add_parser("finetune").add_argument("file")
+    commands.add_parser("float8").add_argument("file")
     args = parser.parse_args()
     if args.command == "pretrain":
         for seed in (0, 1):
             compare_states(f"seed {seed}", PRETRAIN | {"debug.seed": seed})
         return
     values = FINETUNE | {"training.dataset_path": args.file}
+    if args.command == "float8":
+        report("LoRA on float8", values | LORA | FLOAT8, report("LoRA", values | LORA))
+        return
     compare_states("full", values)
     report("LoRA", values | LORA)
     report("QLoRA", values | LORA | {"lora.quantize_base": "nf4"})

@@ -6,10 +6,12 @@ from tests.support.settings import (
     COMPACT,
     COMPILE,
     EARLY,
+    HEAD_TILES,
     KEEP_ATTENTION,
     TIED,
     TILES,
     accumulating,
+    context,
     pipeline,
     recompute,
     replicate,
@@ -48,6 +50,8 @@ def test_every_twin_is_used_and_float8_where_the_card_has_it(card, packed):
         "compact": COMPACT | recompute("op"),
         "float8": FLOAT8,
         "float8 by rows": FLOAT8 | OFFLOAD | {"quantize.linear.float8.recipe_name": "rowwise"},
+        "a float8 base": FLOAT8 | LORA | OFFLOAD | HEAD_TILES | {"training.seq_len": 61},
+        "a bf16 base": LORA | OFFLOAD | HEAD_TILES | {"training.seq_len": 61},
     }
     observed = run(card, cases)
     assert all(each.twins == set(COMMON_TWINS) for each in observed.values())
@@ -56,6 +60,9 @@ def test_every_twin_is_used_and_float8_where_the_card_has_it(card, packed):
         has_float8 = card != "RTX 3090"
         assert (observed[name].last_step.float8_matmuls > 0) == has_float8
         assert ("--compile.enable" if has_float8 else "SM 8.9") in " ".join(observed[name].notices)
+    # A matmul with scales by row may be a kernel of torch's own, and so none of cuBLAS's.
+    float8, bf16 = (observed[name].last_step for name in ("a float8 base", "a bf16 base"))
+    assert (float8.matmuls - float8.float8_matmuls < bf16.matmuls) == has_float8
 
 
 def test_a_card_without_bf16_trains_on_the_references_and_says_so(packed):
@@ -77,6 +84,7 @@ def test_the_features_of_one_rank(packed, tmp_path):
         "base on the disk": on_disk | QLORA | {"offload.frozen": "disk"},
         "stock engine": STOCK | REFERENCE | packed,
         "tied, in tiles": TIED | TILES | OFFLOAD | {"offload.activations": True},
+        "attention in tiles": HEAD_TILES | OFFLOAD | KEEP_ATTENTION | packed,
         "dropout": LORA | recompute("full") | {"lora.dropout": 0.1},
         "DPO": LORA | OFFLOAD | write_pairs(tmp_path / "pairs.jsonl", 64, 8) | {"training.seq_len": 192},
         "windows": {"model.name": "gemma3", "training.seq_len": 128} | packed,
@@ -106,6 +114,12 @@ def test_the_layouts_of_two_ranks(packed, tmp_path):
         "replicas": replicate(2) | EARLY,
         "TP": tensor(2) | {"model.vocab_size": 322},
         "TP, recomputed, offload": tensor(2) | recompute("full") | OFFLOAD | accumulating(2, 4) | packed,
+        "TP, QLoRA": tensor(2) | QLORA | OFFLOAD | {"model.dim": 128, "model.ffn_dim": 256},
+        "TP, a float8 base": tensor(2) | LORA | FLOAT8 | {"model.ffn_dim": 256},
+        "CP": context(2) | VALIDATES_AND_SAVES | {"job.dump_folder": str(tmp_path / "CP"), "training.seq_len": 63},
+        "CP, the main job": context(2) | QLORA | OFFLOAD | packed | accumulating(3, 4) | {"model.n_kv_heads": 1},
+        "CP, in tiles": context(2) | HEAD_TILES | {"model.n_heads": 8, "model.n_kv_heads": 8},
+        "CP, compiled": context(2) | COMPILE | packed,
         "1F1B": pipeline("1F1B") | VALIDATES_AND_SAVES | {"job.dump_folder": str(tmp_path / "1F1B")},
         "GPipe, offload": pipeline("GPipe") | OFFLOAD | QLORA,
         "interleaved": pipeline("Interleaved1F1B") | {"model.n_layers": 6},

@@ -3,7 +3,17 @@
 import pytest
 
 from tests.support.planning import workload
-from tests.support.settings import COMPACT, COMPILE, KEEP_ATTENTION, accumulating, recompute, replicate, tensor
+from tests.support.settings import (
+    COMPACT,
+    COMPILE,
+    HEAD_TILES,
+    KEEP_ATTENTION,
+    accumulating,
+    context,
+    recompute,
+    replicate,
+    tensor,
+)
 from tests.support.stub_runs import observe_at_real_size, on_cards, write_examples, write_pairs
 from tests.support.training import FP32, OFFLOAD, REFERENCE, TINY
 from torchtitan_ext.machine.sizes import GIB
@@ -57,6 +67,11 @@ CASES = {
     "two ranks": ("RTX 4090", 2, OFFLOAD | tokens(8192)),
     "two replicas, tiled": ("RTX 3090", 2, replicate(2) | LONG),
     "tensor parallel": ("H100", 2, tensor(2) | tokens(8192)),
+    "QLoRA, tensor parallel": ("RTX 4090", 2, tensor(2) | QLORA | OFFLOAD | tokens(8192)),
+    "a float8 base": ("RTX 4090", 1, LORA | FLOAT8 | OFFLOAD | tokens(8192) | SMALL_VOCABULARY),
+    "the 256K config": ("RTX 4090", 1, PARKED | tokens(262144, 8192) | HEAD_TILES),
+    "the 512K config": ("RTX 4090", 4, PARKED | tokens(524288, 8192) | context(4)),
+    "overlapped exchanges": ("RTX 4090", 2, LONG | tokens(65536, 4096) | context(2) | HEAD_TILES | examples(900, 70)),
 }
 
 

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from torchtitan_ext.config.sections.parallelism import ParallelismOptions
 from torchtitan_ext.errors import UserError
 
+# Overlapping one tile's exchange with another's attention holds two of them. With fewer tiles, that would save nothing.
+MIN_TILES_TO_OVERLAP = 4
+
 
 @dataclass(frozen=True)
 class Layout:

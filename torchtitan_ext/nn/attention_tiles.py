@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
+from torchtitan_ext.distributed.layout import MIN_TILES_TO_OVERLAP
 from torchtitan_ext.nn.attention import CausalAttention, attention_backward, attention_forward
 from torchtitan_ext.nn.exchange import HEADS, TOKENS, Arriving, with_a_head_for_each
 
@@ -61,7 +63,7 @@ class Tiles:
 
     def run(self, tiles: Sequence[Iterator[None]]) -> None:
         """With peers: send the next tile, compute this one, and receive the last one's result."""
-        if self.attention.context_group is None:
+        if self.attention.context_group is None or len(tiles) < MIN_TILES_TO_OVERLAP:
             for tile in tiles:
                 list(tile)
             return
@@ -99,22 +101,40 @@ class _Tiled(torch.autograd.Function):
         logsumexps, sources = others[: len(ctx.heads)], others[len(ctx.heads) :]
         grad = grad.contiguous()
         totals = grad, grad.new_empty(ctx.kv_shape), grad.new_empty(ctx.kv_shape)
+        anchor = grad.new_empty(0).requires_grad_()
 
         def tile(heads: Heads, logsumexp: Tensor | None) -> Iterator[None]:
-            leaves = [each.detach().requires_grad_() for each in tiles.projected(sources, heads)]
+            projected = tiles.projected(sources, heads)
+            places = [total[:, :, own] for total, own in zip(totals, heads, strict=True)]
             with torch.enable_grad():  # the norms may have weights
-                placed = tiles.placed(leaves, rope)
-            arriving = tiles.to_heads(grad[:, :, heads[0]], *placed)
+                placed = tiles.placed(_GradientsTo.apply(anchor, places, *projected), rope)
+            edges, arriving = list(map(get_gradient_edge, placed)), tiles.to_heads(places[0], *placed)
             arriving_out = None if logsumexp is None else tiles.to_heads(out[:, :, heads[0]])[0]
+            del projected, placed
             yield
             own_grad, q, k, v = (each.take() for each in arriving)
             own_out, pattern = arriving_out and arriving_out.take(), tiles.pattern(positions, q.shape[TOKENS])
-            leaving = tiles.to_tokens(*attention_backward(own_grad, q, k, v, own_out, logsumexp, *pattern))
+            gradients = attention_backward(own_grad, q, k, v, own_out, logsumexp, *pattern)
             del own_grad, q, k, v, own_out
+            leaving = tiles.to_tokens(*gradients)
+            del gradients
             yield
-            torch.autograd.backward(placed, [each.take() for each in leaving])
-            for total, own, leaf in zip(totals, heads, leaves, strict=True):
-                total[:, :, own] = leaf.grad
+            torch.autograd.backward(edges, [each.take() for each in leaving])
 
         tiles.run([tile(*each) for each in zip(ctx.heads, logsumexps, strict=True)])
         return None, None, None, None, *totals
+
+
+class _GradientsTo(torch.autograd.Function):
+    """Takes the place of leaves, which the graph would keep alive."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, places: Sequence[Tensor], *values: Tensor) -> tuple[Tensor, ...]:
+        ctx.places = places
+        return tuple(each.detach() for each in values)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
+        for place, gradient in zip(ctx.places, gradients, strict=True):
+            place.copy_(gradient)
+        return (None,) * (2 + len(gradients))

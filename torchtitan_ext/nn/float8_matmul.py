@@ -55,4 +55,6 @@ def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: to
     """a b', where each row of both has a scale."""
     if emulates:
         return a.float().mm(b.float().t()).mul_(a_scales).mul_(b_scales.t()).to(dtype)
-    return torch._scaled_mm(a, b.t(), a_scales, b_scales.view(1, -1), out_dtype=torch.bfloat16).to(dtype)
+    # CUDA's kernel for scales by row is slow without fast accumulation, and writes only bf16.
+    product = torch._scaled_mm(a, b.t(), a_scales, b_scales.view(1, -1), out_dtype=torch.bfloat16, use_fast_accum=True)
+    return product.to(dtype)

@@ -42,6 +42,7 @@ from torchtitan_ext.planner.speed.demands import exchanged_bytes
 MODEL = {"model.dim": 96, "model.n_heads": 12, "model.n_kv_heads": 2, "model.n_layers": 2, "training.seq_len": 37}
 RUN = MODEL | {"training.global_batch_size": 4, "training.local_batch_size": 2} | fewer_steps(2)
 WINDOWS = {"model.name": "gemma3", "training.seq_len": 157}  # which are 64 tokens wide
+OVERLAPPED = HEAD_TILES | {"model.n_kv_heads": 12}  # enough tiles for one's exchange to run beside the next
 EVEN = {"training.seq_len": 38}  # as tensor parallel needs, and still no multiple of four
 
 
@@ -61,7 +62,7 @@ def assert_each_matches(jobs, ranks, device):
 def test_it_matches_one_process(ranks, accelerator, tmp_path):
     on_disk = OFFLOAD | {"offload.disk_path": str(tmp_path / "disk"), "offload.resident_layers": 1}
     ways = {
-        2: [STOCK | recompute("op"), QLORA | OFFLOAD | examples(tmp_path), HEAD_TILES | {"model.n_kv_heads": 6}],
+        2: [STOCK | recompute("op"), QLORA | OFFLOAD | examples(tmp_path), OVERLAPPED],
         3: [OFFLOAD | KEEP_ATTENTION | WINDOWS, on_disk | TILES | examples(tmp_path)],
         4: [OFFLOAD | examples(tmp_path) | WINDOWS | HEAD_TILES, LORA | recompute("full")],
     }[ranks]
@@ -193,7 +194,7 @@ def _exchanged_bytes(values):
         return sum(size for (kind, _), size in simdevice.counters().collective_bytes.items() if kind == "all_to_all")
 
 
-@pytest.mark.parametrize("more", [{}, HEAD_TILES | {"model.n_kv_heads": 6}], ids=["whole", "tiles"])
+@pytest.mark.parametrize("more", [{}, OVERLAPPED], ids=["whole", "tiles"])
 def test_the_plan_has_its_peak_and_its_bytes(more, tracer):
     values = RUN | context(3) | OFFLOAD | {"model.n_layers": 6, "training.seq_len": 200} | more
     plan = make_plan(tracer, work := workload(values, 3), machine(3))

@@ -34,6 +34,8 @@ SCENARIOS = {  # GPUs, GiB of each, GiB of the host
     "llama3_8b_2x48gb": (2, 48, 96),
     "llama3_8b_1x24gb": (1, 24, 64),
     "llama3_8b_128k_1x24gb": (1, 24, 128),
+    "llama3_8b_256k_1x24gb": (1, 24, 192),
+    "llama3_8b_512k_4x24gb": (4, 24, 256),
     "llama2_7b_alpaca_1x80gb": (1, 80, 64),
     "llama3_70b_qlora_1x24gb": (1, 24, 64),
     "llama3_70b_qlora_2x40gb": (2, 40, 32),

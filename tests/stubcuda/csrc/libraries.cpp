@@ -109,6 +109,10 @@ EXPORT int ncclCommInitRank(Communicator** communicator, int ranks) {
   return SUCCESS;
 }
 EXPORT int ncclCommInitRankConfig(Communicator** communicator, int ranks) { return ncclCommInitRank(communicator, ranks); }
+EXPORT int ncclCommCount(Communicator* communicator, int* ranks) {
+  *ranks = communicator->ranks;
+  return SUCCESS;
+}
 EXPORT int ncclCommGetAsyncError(Communicator*, int* error) { return *error = SUCCESS; }
 EXPORT int ncclAllReduce(void*, void*, size_t numel, int type, int operation, Communicator* communicator) {
   return with_result(numel, type, operation == NCCL_SUM ? communicator->ranks : 1);

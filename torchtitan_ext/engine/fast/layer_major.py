@@ -109,6 +109,7 @@ class LayerMajor:
             total += loss
             self._pass_on_gradients(number, {HIDDEN: hidden.grad})
             del hidden, loss
+        self._offload.drain()  # or the last block's output could stay for all of backward
         return total
 
     def _keep_of(self, spec: UnitSpec) -> Keep:

@@ -27,6 +27,7 @@ class MatmulTile(NamedTuple):
             "num_warps": 8 if self.rows * self.columns >= 128 * 128 else 4,
             "num_stages": 3,
             "enable_fp_fusion": True,
+            **({} if torch.version.hip else {"maxnreg": 255}),  # or ptxas may spill, to fit more programs on a core
         }
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
+from torchtitan_ext.distributed.layout import MIN_TILES_TO_OVERLAP
 from torchtitan_ext.engine.fast.depths import MICRO_BATCHES_ON_DEVICE
 from torchtitan_ext.kernels.twins import wanted_twins
 from torchtitan_ext.models.args import TRANSFORMERS_FAMILY
@@ -51,7 +52,7 @@ def demands(work: Workload, machine: Machine, idle_tokens: float) -> list[Demand
     """Forward's and backward's. A matmul on `idle_tokens` takes as long to read its weight as to multiply."""
     step = _Step(work, machine)
     amounts = step.flops(idle_tokens), step.memory(), step.uploads(), step.downloads(), step.collectives()
-    awaited = [size_bytes / step.head_tiles for size_bytes in step.exchanges()]
+    awaited = [size_bytes * step.awaited_share for size_bytes in step.exchanges()]
     return [Demand(*each) for each in zip(*amounts, step.launches(), awaited, strict=True)]
 
 
@@ -83,6 +84,7 @@ class _Step:
         if strategy.tile_kv_heads:
             kv_heads = self.family.kv_heads(model, self.layout.tensor)
             self.head_tiles = math.ceil(kv_heads / (strategy.tile_kv_heads * self.layout.context))
+        self.awaited_share = 1 / self.head_tiles if self.head_tiles >= MIN_TILES_TO_OVERLAP else 1  # of the exchanges
         self.keeping = {keep: work.blocks_keeping[keep] / model.n_layers for keep in ("input", "attention", "costly")}
         self.recomputed = sum(self.keeping.values())  # the share of the blocks
         self.costs, self.input_width = work.inventory.mean_costs, fmean(work.inventory.read_widths)
@@ -176,7 +178,7 @@ class _Step:
         gradients = 4 * work.trained_parameters * work.share * work.backwards
         reduced = gradients * (layout.shard - 1 + 2 * (1 - 1 / layout.replicate))
         exchanged = 4 * self.hidden_bytes * (1 - 1 / layout.tensor)
-        hidden = [size_bytes * (1 - 1 / self.head_tiles) for size_bytes in self.exchanges()]  # behind another tile
+        hidden = [size_bytes * (1 - self.awaited_share) for size_bytes in self.exchanges()]  # behind another tile
         return gathered + exchanged + hidden[0], gathered * self._share_gathered_again + reduced + exchanged + hidden[1]
 
     def exchanges(self) -> tuple[float, float]:
