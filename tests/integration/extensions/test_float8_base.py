@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import simdevice
+from tests.support import runs
 from tests.support.adapters import LORA, plain_lora
 from tests.support.exhaustive import fewer_steps
 from tests.support.planning import machine, measured_device_peaks, workload
@@ -20,6 +21,7 @@ from tests.support.training import (
     tiny_trainer,
     train_each,
 )
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.nn import fp8
 from torchtitan_ext.nn.float8_matmul import float8_input, float8_linear_with_adapter
 from torchtitan_ext.planner.plan import make_plan
@@ -35,7 +37,7 @@ def rounded(x):
 
 
 class RoundedProduct(torch.autograd.Function):
-    """The recipe, as docs/lora.md gives it."""
+    """The recipe, as docs/fine-tuning.md gives it."""
 
     @staticmethod
     def forward(ctx, x, weight):
@@ -90,6 +92,17 @@ def test_a_device_without_float8_dequantises_and_says_so():
     plain = plain_lora(values, lambda name, linear: linear.weight.copy_(rounded(linear.weight)))
     assert_matches_in_fp32(ours, plain, LORA["training.max_norm"])
     assert "dequantised for each matmul" in ours.notices[0]
+
+
+def test_a_run_keeps_its_base_when_it_resumes(tmp_path):
+    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+    values = LORA | FLOAT8 | BATCH
+    on_ranks(1, runs.run, whole, values)
+    on_ranks(1, runs.run, stopped, values, stop_after=2)
+    with pytest.raises(UserError, match=r"model\.converters"):
+        on_ranks(1, runs.run, stopped, values | {"model.converters": []})
+    on_ranks(1, runs.run, stopped, values)
+    assert runs.logged(stopped, "loss") == runs.logged(whole, "loss")
 
 
 def _traffic(values):

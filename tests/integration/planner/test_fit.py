@@ -108,6 +108,31 @@ def test_the_maths_changes_only_when_allowed(command, tmp_path):
     assert "does not know qlora" in command(*words, "--allow", "qlora")[2]
 
 
+LONG = {
+    "model.n_layers": 2,
+    "training.seq_len": 8192,
+    "training.local_batch_size": 1,
+    "training.global_batch_size": None,
+}
+LONG |= {"model.dim": 128, "model.n_heads": 16, "model.n_kv_heads": 8, "training.loss_chunk_tokens": 512}
+
+
+def test_attention_is_tiled_and_then_sequences_are_shared_only_when_they_must_be(tracer):
+    own, hidden_bytes = workload(LONG, 2), 8192 * 128 * 2
+    fitted = [fit(tracer, own, machine(2, int(widths * hidden_bytes))).work for widths in (34, 14, 11)]
+    chosen = [(work.strategy.tile_kv_heads, work.geometry.layout.context) for work in fitted]
+    assert chosen == [(None, 1), (1, 1), (1, 2)]
+    assert {work.geometry.global_batch_size for work in fitted} == {2}
+    assert all(change.reason for work in fitted for change in changes_between(own.config, work.config))
+
+
+def test_a_float8_base_is_chosen_if_allowed_where_bf16_does_not_fit(command):
+    words = ("fit", "llama3_8b", "--lora.enable", "--training.seq_len", 8, "--training.local_batch_size", 1)
+    words += ("--gpu-memory", "5GiB", "--host-memory", "14GiB")
+    assert "--allow float8 (LoRA on a float8 base" in command(*words)[2]
+    assert "(the frozen blocks take 8 bits" in command(*words, "--allow", "float8,nf4")[1]
+
+
 def test_the_memory_that_is_said_to_lack_is_enough(tracer):
     own = workload({"training.global_batch_size": 1, "training.local_batch_size": 1, "model.n_layers": 2})
     with pytest.raises(UserError, match="Nothing fits") as refusal:

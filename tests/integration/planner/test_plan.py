@@ -284,3 +284,16 @@ def test_the_update_during_backward_adds_three_blocks_gradients_to_the_host(trac
     block = sum(each.numel for each in early.work.inventory.spec.blocks[0])
     assert early.host.peak_bytes - serial.host.peak_bytes == pytest.approx(3 * 2 * block, rel=0.05)
     assert early.device.peak_bytes == serial.device.peak_bytes
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("llama3_8b_256k_1x24gb", 1), ("llama3_8b_512k_4x24gb", 4)])
+def test_the_longest_configs_state_their_step_times(name, gpus, plan):
+    out = plan(name, "--gpu", "4090", "--gpus", gpus, "--host-memory", "256GiB")[1]
+    seconds, speed = re.search(r"estimate: (\d+ s).*That is (\d+ tokens/s)", out, re.DOTALL).groups()
+    assert f"{seconds} a step, or {speed}" in (REPOSITORY / "train_configs" / f"{name}.toml").read_text()
+
+
+def test_a_mixture_that_waits_for_the_bus_is_told_how_many_tokens_would_end_that(plan):
+    words = ("qwen3_30b_a3b_qlora_1x8gb", "--gpu", "4090", "--host-memory", "64GiB", "--training.seq_len", 1024)
+    flag = re.search(r"would not wait for the bus.* That is (--\S+ \d+)", plan(*words)[1])[1]
+    assert "bound by the GPU" in (out := plan(*words, *flag.split())[1]) and "would not wait" not in out

@@ -123,3 +123,11 @@ def test_a_refusal_gives_an_override_that_works_on_the_same_file(load, key, valu
 def test_bf16_storage_is_refused_in_favour_of_compact_state(load):
     with pytest.raises(UserError, match=r"--optimizer\.state compact"):
         load({"training.dtype": "bfloat16"})
+
+
+@pytest.mark.parametrize("section", ["parallelism", "experimental"])
+@pytest.mark.parametrize("method", ["allgather", "alltoall"])
+def test_a_context_degree_takes_effect_and_its_way_to_rotate_gets_a_notice(load, section, method):
+    config = load({f"{section}.context_parallel_degree": 2, f"{section}.context_parallel_rotate_method": method})
+    assert config.parallelism.context_degree == 2
+    assert [notice.key for notice in config.notices] == ["parallelism.context_parallel_rotate_method"]

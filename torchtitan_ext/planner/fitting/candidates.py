@@ -116,7 +116,7 @@ def _pieces(own: Workload, tokens: int) -> Iterator[Values]:
     for parts, chunks in ((4, {}), (16, smaller)):
         if 16 <= tokens // parts < (own.strategy.tile_tokens or tokens):
             yield own.config.settings_for(tile_tokens=tokens // parts) | chunks
-    if tokens >= _LONG_TOKENS:
+    if tokens * own.geometry.layout.context >= _LONG_TOKENS:
         tile_tokens = min(own.strategy.tile_tokens or tokens, tokens // 16, _MAX_TILE_TOKENS)
         yield own.config.settings_for(tile_tokens=tile_tokens, tile_kv_heads=1) | smaller
 

@@ -110,7 +110,7 @@ class _Search:
         best, to_beat, misses, trials_left = None, math.inf, 0, _MAX_TRIALS
         if self._might_fit(self._own) and (plan := self._plan(self._own)).fits:
             best, to_beat = plan, plan.step_time.seconds * WORTHWHILE
-        while trials_left and (ranked := self._faster_than(to_beat)):
+        while trials_left and (ranked := self._faster_than(to_beat, has_a_fit=best is not None)):
             # After misses, jump to slower ones: a fit among them bounds the search, and a miss rules out many.
             plan = self._try(ranked[min(2**misses - 1, len(ranked) - 1)], to_beat)
             misses, trials_left = 0 if plan.fits else misses + 1, trials_left - (best is not None)
@@ -123,7 +123,7 @@ class _Search:
     def _roomiest_near(self, fastest: Plan) -> Plan:
         """Among the candidates that are nearly as fast, each with the resident layers that leave it the most room."""
         seconds, best, hopes = fastest.step_time.seconds / WORTHWHILE, fastest, []
-        for each in self._candidates:
+        for each in (each for each in self._candidates if not self._is_last_resort(each)):
             # Unless a block keeps only its input, the lower bound is too loose to go by without a trace.
             guess = min(self._temporaries) if each.work.strategy.recompute == "full" else None
             if (temporaries := self._temporaries_of.get(id(each), guess)) is not None:
@@ -165,9 +165,15 @@ class _Search:
                 plans.append(self._try(candidate, fill=False))  # tiles help a GPU that is full, not its host
         return min(plans, key=lambda plan: -min(0, plan.device.spare_bytes) - min(0, plan.host.spare_bytes))
 
-    def _faster_than(self, seconds: float) -> list[Candidate]:
+    def _is_last_resort(self, candidate: Candidate) -> bool:
+        """Attention on few heads fills a GPU less well, by an amount that the estimate does not know."""
+        return candidate.work.strategy.tile_kv_heads != self._own.strategy.tile_kv_heads
+
+    def _faster_than(self, seconds: float, has_a_fit: bool) -> list[Candidate]:
         temporaries = min(self._temporaries, default=0)
-        hopes = [(self._seconds(self._hoped_for(each, temporaries)), each) for each in self._pending]
+        usual = [each for each in self._pending if not self._is_last_resort(each)]
+        pending = usual if usual or has_a_fit else self._pending
+        hopes = [(self._seconds(self._hoped_for(each, temporaries)), each) for each in pending]
         return [each for hoped, each in sorted(hopes, key=lambda hope: (hope[0], hope[1].changes)) if hoped < seconds]
 
     def _try(self, candidate: Candidate, seconds_to_beat: float = math.inf, fill: bool = True) -> Plan:
