@@ -84,8 +84,8 @@ class Description:
         """Why, if its modules show it. The check before a run finds the other ways in which tokens may mix."""
         if self.survey.own_attention or not self.survey.takes_positions:
             return self.survey.own_attention or "it cannot be given its tokens' positions"
-        for _, path, module in self.modules(self.survey.model):
-            if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
+        for ours, path, module in self.modules(self.survey.model):
+            if ours.startswith(f"{BLOCKS}.") and isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
                 return f"its {path} mixes tokens outside attention"
             if seq_len > _unscaled_length(module):
                 return f"its {path} is scaled by each sequence's length, beyond {_unscaled_length(module):,} tokens"
