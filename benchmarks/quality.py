@@ -45,9 +45,9 @@ def held_out_losses(values: dict[str, Any]) -> tuple[float, float, int]:
         return before, trainer.validate(), trainer.steps_done
 
 
-def report(name: str, values: dict[str, Any], peer_loss: float | None = None) -> float:
+def report(name: str, values: dict[str, Any], peer_loss: float | None = None, peer: str = "exact") -> float:
     before, after, steps = in_new_process(held_out_losses, values)
-    beside = f", {after / peer_loss - 1:+.2%} from exact" if peer_loss else ""
+    beside = f", {after / peer_loss - 1:+.2%} from {peer}" if peer_loss else ""
     print(f"{name}: {before:.4f} -> {after:.4f} in {steps} steps{beside}", flush=True)
     return after
 
@@ -71,7 +71,7 @@ def main() -> None:
         return
     values = FINETUNE | {"training.dataset_path": args.file}
     if args.command == "float8":
-        report("LoRA on float8", values | LORA | FLOAT8, report("LoRA", values | LORA))
+        report("LoRA on float8", values | LORA | FLOAT8, report("LoRA", values | LORA), "bf16")
         return
     compare_states("full", values)
     report("LoRA", values | LORA)
