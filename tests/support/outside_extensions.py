@@ -83,6 +83,13 @@ class Scale(Rewriting):
         model.layers[0].attention.register_forward_hook(lambda module, inputs, out: out * self.factor)
 
 
+class Watch(Extension):
+    """Is shown the model after each step."""
+
+    def contribute(self, policies, job):
+        policies.after_step.append(lambda model: None)
+
+
 class OtherBase(Extension):
     """Starts some norms from values of its own."""
 

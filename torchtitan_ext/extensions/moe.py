@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from torchtitan_ext.errors import UserError
 from torchtitan_ext.extension import Extension, JobInfo, Policies, option
 
 if TYPE_CHECKING:
@@ -21,7 +22,10 @@ class MixtureOfExperts(Extension):
         sequences = job.config.training.local_batch_size * job.micro_batches * job.layout.data_ranks
 
         def balance(model: Decoder) -> None:
-            model.balance_experts(self.aux_loss_coef / sequences)
+            try:
+                model.balance_experts(self.aux_loss_coef / sequences)
+            except UserError as error:
+                raise UserError(f"moe.aux_loss_coef is the weight of {error}. Remove the key.") from None
 
         if self.aux_loss_coef:
             policies.transforms["adapt"].append(balance)

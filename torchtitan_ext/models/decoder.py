@@ -72,9 +72,7 @@ class Decoder(nn.Module):
 
     def balance_experts(self, loss_weight: float) -> None:
         """Add the routers' balancing loss of each sequence to the step's loss, with this weight."""
-        raise UserError(
-            "moe.aux_loss_coef is transformers' balancing loss, which it does not have for this model. Remove the key."
-        )
+        raise UserError("transformers' balancing loss, which it does not have for this model")
 
     @property
     def figures(self) -> Counter[str]:

@@ -260,10 +260,11 @@ def test_auto_goes_by_the_cores_and_a_resumed_run_keeps_its_choice(tmp_path):
         ("few", 8, {}),
         ("fp32", 8, FP32),
         ("adapters", 8, {"lora.enable": True}),
-        ("hooks", 8, using("Scale")),
+        ("reads the weights", 8, using("Watch")),
+        ("needs nothing", 8, using("Scale")),
     ]
     (lines,) = on_ranks(1, _decisions, tmp_path, runs, device="sim")
-    assert [line.split()[1] for line in lines] == ["during_backward,"] * 2 + ["after_backward,"] * 5
+    assert [line.split()[1].partition("_")[0] for line in lines] == ["during"] * 2 + ["after"] * 5 + ["during"]
     assert "as the run began" in lines[1] and "fp32 compute" in lines[4]
     manifest = json.loads((tmp_path / "many/checkpoint/step-4/manifest.json").read_text())
     assert manifest["decisions"] == {"offload.update": "during_backward"} and manifest["step"] < STEPS

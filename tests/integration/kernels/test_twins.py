@@ -23,6 +23,7 @@ from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.nn import nf4
 from torchtitan_ext.nn.cross_entropy import cross_entropy_and_gradient, cross_entropy_in_place
 from torchtitan_ext.nn.fp8 import FP8Linear
+from torchtitan_ext.nn.projection import Float8Linear
 from torchtitan_ext.optim.adam import AdamStep
 from torchtitan_ext.optim.formats import Compact, Float32, Split
 from torchtitan_ext.training.selfcheck import comparison
@@ -235,6 +236,8 @@ def _call_the_operators_that_have_no_twin(device):
     with using_twins([], device):
         CASES["experts"](Draw(device, torch.bfloat16), Sizes())
     FP8Linear(200, 3).to_empty(device=device).dequantize(torch.bfloat16)
+    x = torch.ones(5, 200, dtype=torch.bfloat16, device=device, requires_grad=True)
+    Float8Linear(200, 3, None, "emulated").to_empty(device=device)(x).sum().backward()
 
 
 def _mismatched_fakes(device):

@@ -115,6 +115,7 @@ def _faults_with_each_kernel_spoilt():
     device, found = select_device("auto", 0), {}
     # These are plain PyTorch on every device, and so have no twin to check.
     references = ("looped_matmul", "add_looped_product", "dequantize_fp8")
+    references += ("float8_input", "float8_linear_with_adapter", "float8_input_gradient")
     of_twins = [each for each in BODIES if each.name().partition("::")[2] not in references]
     for spoilt in (None, *of_twins):
         with patch.object(comparison, "using_twins", using_spoilt_twins):

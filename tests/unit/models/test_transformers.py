@@ -56,8 +56,8 @@ def test_gemmas_shared_keys_and_per_layer_embeddings_are_in_the_bundle():
 
 def test_the_spec_knows_the_experts_that_a_token_uses():
     spec = plain_spec(architecture_of(folder_of("qwen3_moe")))
-    stack = spec.parameters["layers.0.mlp.experts.gate_up_proj"]
-    assert (stack.shape[0], stack.used_per_token) == (6, 2)
+    stack = spec.parameters["layers.0.mlp.experts.gate_up_proj.weight"]
+    assert (stack.experts, stack.used_per_token) == (6, 2)
     assert not spec.parameters["layers.0.mlp.gate.weight"].is_block_matrix
 
 

@@ -50,7 +50,7 @@ def rank_timeline(
     multiprocessors: int = 0,
 ) -> Timeline:
     job = Job("", work.model, work.geometry, 0, on_gpu, has_float8, failed_twins, has_bf16, multiprocessors)
-    per_gather = min(work.per_gather, MICRO_BATCHES_ON_DEVICE)
+    per_gather = min(work.per_gather, MICRO_BATCHES_ON_DEVICE + 1)  # with one that leaves the device
     few = _for_all_blocks(tracer, work, job, pipeline_rank, per_gather)
     prepares = any(unit.prepares_context for unit in work.inventory.spec.chain.units)
     each_adds_to_device = work.blocks_keeping["everything"] or prepares
