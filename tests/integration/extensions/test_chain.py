@@ -41,6 +41,11 @@ FAMILY |= {"training.global_batch_size": 8, "training.local_batch_size": 2, "tra
 ONE_BY_ONE = {"offload.max_micro_batches": 1}
 
 
+def test_context_parallel_is_refused_for_a_block_that_may_mix_tokens_in_its_own_way():
+    with pytest.raises(UserError, match=r"`CausalAttention`, and .*Mixture has none"):
+        train(FAMILY | {"parallelism.context_parallel_degree": 2}, 2)
+
+
 def plain(values):
     args = workload(values).model
     model, random = relay_family.RelayFamily().module(args), RandomWeights(args, 0)

@@ -10,7 +10,16 @@ from tests.support.adapters import LORA, QLORA, SIZES
 from tests.support.hf_models import TOKENIZER_SIZE, load_llama, peft_adapter, save_llama
 from tests.support.planning import machine, measured_device_peaks, workload
 from tests.support.ranks import on_ranks
-from tests.support.training import FP32, OFFLOAD, relative_error, tiny_config, tiny_trainer, train, whole_batches
+from tests.support.training import (
+    FP32,
+    OFFLOAD,
+    relative_error,
+    tiny_config,
+    tiny_trainer,
+    train,
+    train_each,
+    whole_batches,
+)
 from torchtitan_ext.checkpoint.folder import newest_checkpoint
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export import export_checkpoint
@@ -104,7 +113,9 @@ def test_a_continued_adapter_begins_with_pefts_loss_and_exports_again(tmp_path, 
     values |= {"lora.enable": True, "lora.init_adapter": str(tmp_path / "adapter")}
     batch = whole_batches(tiny_config(values))[0]
     expected = F.cross_entropy(theirs(input_ids=batch.inputs).logits.mT, batch.labels)
-    assert train(values, ranks=2).losses[0] == pytest.approx(expected.item(), rel=1e-5)
+    layouts = [{}] if "trainable_token_indices" in settings else [{}, {"parallelism.tensor_parallel_degree": 2}]
+    for outcome in train_each([values | layout for layout in layouts], ranks=2):
+        assert outcome.losses[0] == pytest.approx(expected.item(), rel=1e-5)
 
     ((ours,),) = on_ranks(
         1, _logits_after_training, [values | {"job.dump_folder": str(tmp_path / "run")}], TOKENS % TOKENIZER_SIZE

@@ -17,7 +17,7 @@ from tests.support.quantised import bitsandbytes_settings, fp8_settings, in_four
 from tests.support.ranks import on_ranks
 from tests.support.runs import final_state, logged, run
 from tests.support.settings import accumulating, recompute
-from tests.support.training import FP32, OFFLOAD, REFERENCE, STOCK, train_each
+from tests.support.training import FP32, OFFLOAD, REFERENCE, STOCK, assert_matches_in_fp32, train_each
 from torchtitan_ext.cli import main
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.placement import place
@@ -57,6 +57,23 @@ def test_runs_match_those_on_the_dequantised_folder(bases, tmp_path, accelerator
     for case, ours, plain in zip(cases, outcomes[::2], outcomes[1::2], strict=True):
         assert (ours.losses, ours.norms) == (plain.losses, plain.norms), case
         assert all(torch.equal(ours.weights[name], weight) for name, weight in plain.weights.items()), case
+
+
+def test_a_base_is_split_by_tensor_parallel_as_it_is_stored(tmp_path):
+    source = save_llama(tmp_path / "source", hidden_size=128, intermediate_size=256)
+    runs = [
+        on(folder) | LORA | FP32 | {"parallelism.tensor_parallel_degree": 2, "training.local_batch_size": 6}
+        for name, format in FORMATS.items()
+        for folder in quantised_copy(source, tmp_path / name, *format)
+    ]
+    outcomes = train_each(runs, 2)
+    for ours, plain in zip(outcomes[::2], outcomes[1::2], strict=True):
+        assert_matches_in_fp32(ours, plain, LORA["training.max_norm"])
+
+
+def test_float8_is_refused_on_a_base_that_is_quantised_already(bases):
+    with pytest.raises(UserError, match="quantised already"):
+        workload(on(bases["fp8"][0]) | LORA | {"model.converters": ["float8"]})
 
 
 def _run_each(runs):
