@@ -45,6 +45,7 @@ def test_the_host_step_that_is_timed_updates_every_parameter(ours, format, monke
     assert len(weights) == numel and (weights < 0).all()
 
 
+@pytest.mark.exhaustive
 def test_host_step():
     result = run("host_step.py", "--parameters", "65536", "--repeats", "1")
     times = result["runs"][0]["ns_per_parameter"]
@@ -53,6 +54,7 @@ def test_host_step():
     assert result["bytes_per_parameter"] == {"exact": 14, "compact": 8}
 
 
+@pytest.mark.exhaustive
 def test_every_arm_of_the_offload_benchmark_runs_on_the_simulated_device():
     simdevice.require()
     result = run("gpu_offload.py", "--tiny", environment=simdevice.environment(2**30))
@@ -69,6 +71,7 @@ def test_every_row_of_the_gpu_benchmark_runs_on_the_simulated_device():
     assert [row for row in result["kernels"] if {type(row["ours"]), type(row["reference"])} != {float}] == []
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_benchmark_survives_a_row_that_raises_dies_or_hangs():
     program = """
 import gpu, json, os, time
@@ -95,6 +98,7 @@ def test_the_steps_bytes_and_launches_are_within_their_budgets(blocks):
         assert row["budget_launches"] / 3 < row["launches"] <= row["budget_launches"], row
 
 
+@pytest.mark.exhaustive
 def test_overlap():
     rows = run("overlap.py", "--tiny", "--rounds", "1")["rows"]
     for row in rows:
@@ -126,6 +130,7 @@ def test_in_the_replay_no_copy_waits_long_and_the_plan_has_the_steps_time():
     assert all(row["seconds"] == pytest.approx(row["other_seconds"], rel=0.1) for row in result["plan"]), result
 
 
+@pytest.mark.exhaustive
 def test_loading():
     rates = run("loading.py", "--tiny")["bytes_per_second"]
     assert list(rates) == ["A plain read", "Loading for LoRA", "Loading for QLoRA"]

@@ -66,6 +66,7 @@ def sample_a_long_run(values):
     return samples
 
 
+@pytest.mark.exhaustive
 def test_memory_stays_flat_over_500_steps_and_20_saves(tmp_path, accelerator):
     values = {
         "job.dump_folder": str(tmp_path),

@@ -151,6 +151,7 @@ def test_other_data_is_refused_before_anything_is_overwritten(unbroken):
     assert before == {name: (unbroken / name).read_bytes() for name in before}
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_is_killed_three_times_ends_as_an_unbroken_one():
     command = [sys.executable, kill_and_resume.__file__, "--kills", "3", "--kills-per-run", "3", "--nproc", "1"]
     result = subprocess.run(command, capture_output=True, text=True)

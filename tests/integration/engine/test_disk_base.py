@@ -57,6 +57,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive_cases("one rank")
 def test_it_trains_bit_for_bit_as_with_the_base_in_memory(name, accelerator, tmp_path):
     ranks, cases = CASES[name]
     runs = [values | more for values in cases for more in ({}, on_disk(tmp_path), on_disk(tmp_path))]

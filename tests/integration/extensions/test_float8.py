@@ -84,7 +84,7 @@ def test_float8_bytes_are_what_is_gathered():
     ],
     ids=["tensorwise", "rowwise", "rowwise_with_gw_hp, tied", "TP"],
 )
-@pytest.mark.exhaustive_cases("tensorwise")
+@pytest.mark.exhaustive_cases("TP", "tensorwise")
 def test_float8_follows_the_stock_engine_over_20_steps(ranks, layout, accelerator):
     values = layout | {"training.steps": 20, "model.n_layers": 2, "training.global_batch_size": 4}
     ours = train(values | FLOAT8 | OFFLOAD | {"training.local_batch_size": 4}, ranks, accelerator(ranks))

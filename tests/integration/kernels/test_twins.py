@@ -218,8 +218,8 @@ def test_offsets_hold_past_two_to_the_31st():
         assert small.any() and torch.equal(huge, small), name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [86, 90])
-@pytest.mark.exhaustive_cases("90")
 def test_every_kernel_compiles_for_a_gpu_and_only_once_for_any_number_of_tokens(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.triton_compiler", str(capability)]

@@ -57,8 +57,8 @@ def test_in_full_and_with_adapters_on_one_rank_and_three_and_on_both_backends(mo
     assert relative_error(ours, theirs) < 1e-6
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.exhaustive_cases("3")
 def test_the_triton_kernels_themselves_train_it(ranks, accelerator):
     short = FP32 | OFFLOAD | {"training.steps": 1, "training.seq_len": 16}
     full, adapted = mixture("gpt_oss") | short, with_an_adapter_of_pefts("qwen3_moe") | short

@@ -126,7 +126,7 @@ def test_a_run_resumes_under_another_degree_on_the_same_data(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "gemma4", "deepseek_v3", "gpt2", "qwen2_moe"])
-@pytest.mark.exhaustive_cases("deepseek_v3", "gpt2", "qwen2_moe")
+@pytest.mark.exhaustive_cases("gemma4", "deepseek_v3", "gpt2", "qwen2_moe")
 def test_transformers_models_match_transformers(model_type, accelerator):
     values = run_of(model_type) | FP32 | OFFLOAD | context(2) | fewer_steps(2)
     jobs = [values | packed() | {"training.seq_len": 95}, values | {"training.seq_len": 33}]
@@ -195,6 +195,7 @@ def _exchanged_bytes(values):
 
 
 @pytest.mark.parametrize("more", [{}, OVERLAPPED], ids=["whole", "tiles"])
+@pytest.mark.exhaustive_cases("whole")
 def test_the_plan_has_its_peak_and_its_bytes(more, tracer):
     values = RUN | context(3) | OFFLOAD | {"model.n_layers": 6, "training.seq_len": 200} | more
     plan = make_plan(tracer, work := workload(values, 3), machine(3))

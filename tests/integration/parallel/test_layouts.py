@@ -94,6 +94,8 @@ def fast_values(case, tmp_path):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.exhaustive_cases(
+    "TP 2, compiled",
+    "FSDP 3",
     "one rank",
     "one rank, per-op recompute",
     "FSDP 2",

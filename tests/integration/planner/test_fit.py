@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import REPOSITORY
+from tests.support.exhaustive import is_exhaustive
 from tests.support.planning import machine, random_job, workload
 from tests.support.ranks import on_ranks
 from tests.support.training import tiny_trainer
@@ -129,7 +130,7 @@ def test_attention_is_tiled_and_then_sequences_are_shared_only_when_they_must_be
 def test_a_float8_base_is_chosen_if_allowed_where_bf16_does_not_fit(command):
     words = ("fit", "llama3_8b", "--lora.enable", "--training.seq_len", 8, "--training.local_batch_size", 1)
     words += ("--gpu-memory", "5GiB", "--host-memory", "14GiB")
-    assert "--allow float8 (LoRA on a float8 base" in command(*words)[2]
+    assert not is_exhaustive() or "--allow float8 (LoRA on a float8 base" in command(*words)[2]
     assert "(the frozen blocks take 8 bits" in command(*words, "--allow", "float8,nf4")[1]
 
 

@@ -69,6 +69,7 @@ def plan(tracer, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.exhaustive_cases(
+    "gemma4_31b_qlora_1x24gb",
     "llama2_7b_alpaca_1x80gb",
     "llama3_70b_qlora_2x40gb",
     "llama2_70b_lora_8x80gb",
