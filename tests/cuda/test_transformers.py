@@ -38,7 +38,7 @@ CASES = {
     "sinks and experts": (GPT_OSS, LORA | OFFLOAD | {"training.seq_len": 8192}),
     "a mixture with QLoRA": (QWEN, QLORA | SIXTEEN_K | {"moe.aux_loss_coef": 0.001}),
     "a mixture in full": (QWEN, SIXTEEN_K | {"optimizer.state": "compact"}),
-    "a mixture on Hopper": (QWEN, LORA | SIXTEEN_K),
+    "a mixture on Hopper": (QWEN, LORA | SIXTEEN_K),  # the only case that runs torch's grouped matmul
 }
 
 
@@ -70,7 +70,7 @@ def _run_of(settings, values, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.exhaustive_cases("in full", "a mixture on Hopper")
+@pytest.mark.exhaustive_cases("in full")
 def test_the_plan_has_the_allocators_peak(name, tracer, tmp_path):
     values, card = _run_of(*CASES[name], tmp_path), "H100" if "Hopper" in name else "RTX 4090"
     plan = make_plan(tracer, workload(values), Machine(1, GPU.named(card), 256 * GIB))
