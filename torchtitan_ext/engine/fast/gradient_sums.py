@@ -1,5 +1,7 @@
 """A unit's gradients, added up in fp32 and laid out as the reduce-scatter takes them."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,16 @@ from torchtitan_ext.kernels.grouped_matmul import add_grouped_product
 from torchtitan_ext.kernels.matmul import add_product
 from torchtitan_ext.parallel.fsdp import ShardedParameter
 
+_MAX_PADDING = 1 / 16
+
+
+def reusable_numel(numel: int, others: Iterable[int]) -> int:
+    """The largest of `others` that is nearly `numel`, so that blocks of two kinds can take each other's memory.
+
+    CUDA's allocator would otherwise keep a whole buffer that is just too small for the next block's sum.
+    """
+    return max((other for other in others if numel < other <= numel * (1 + _MAX_PADDING)), default=numel)
+
 
 class UnitSum:
     """(shard ranks, shard numel): row r is what rank r will get. It has memory only from the first gradient on.
@@ -15,8 +27,12 @@ class UnitSum:
     That memory is not cleared. A parameter's first gradient overwrites its place, which saves two passes over it.
     """
 
-    def __init__(self, state: UnitState, shard_ranks: int, device: torch.device) -> None:
+    def __init__(
+        self, state: UnitState, shard_ranks: int, device: torch.device, other_numels: Iterable[int] = ()
+    ) -> None:
+        """`other_numels` are the shards' sizes in the units whose sums come and go in turn with this one."""
         self._state, self._shape, self._device = state, (shard_ranks, state.numel), device
+        self._allocated_numel = shard_ranks * reusable_numel(state.numel, other_numels)
         self._values: Tensor | None = None
         self._unwritten: set[str] = set()
 
@@ -33,7 +49,8 @@ class UnitSum:
     def claim(self, name: str) -> tuple[Tensor, bool]:
         """As `place_of`, but all of the columns."""
         if self._values is None:
-            self._values, self._unwritten = torch.empty(self._shape, device=self._device), set(self._state.starts)
+            memory = torch.empty(self._allocated_numel, device=self._device)
+            self._values, self._unwritten = memory.as_strided(self._shape, (self._shape[1], 1)), set(self._state.starts)
         is_first = name in self._unwritten
         self._unwritten.discard(name)
         return self._values, is_first

@@ -43,7 +43,12 @@ class GradientReducer:
         self._offers_sums = uses_twin("gradient_sum", world.device)  # a check with no twins may be first to gather
         self._passes: Counter[UnitState] = Counter()
         self._stream = SideStream(world.device)
-        self._sums = {state: UnitSum(state, world.layout.shard, world.device) for state in states if state.numel}
+        transient_numels = {state.numel for state in states if not state.gradient_is_sum}
+        self._sums = {
+            state: UnitSum(state, world.layout.shard, world.device, () if state.gradient_is_sum else transient_numels)
+            for state in states
+            if state.numel
+        }
         self._totals: dict[str, ParameterSum] = {}
         self._squared_norms: dict[UnitState, Tensor] = {}  # of the buffers that have a gradient of this step
         self._landed: torch.Event | None = None
