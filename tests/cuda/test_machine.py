@@ -19,7 +19,9 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.inference.generation import generate_tokens
 from torchtitan_ext.machine import device as devices
 from torchtitan_ext.machine.bus import SLICE_BYTES
+from torchtitan_ext.machine.pcie import Link
 from torchtitan_ext.models.families import plain_spec
+from torchtitan_ext.planner import machine as planned
 
 SMALL = {
     "model.n_layers": 2,
@@ -147,3 +149,15 @@ def test_train_gives_the_caller_its_card_and_generators_back(tmp_path):
     environment = stubcuda.environment(count=2)
     before, after, steps = on_ranks(1, _state_around_train, tmp_path, device="cuda", environment=environment)[0]
     assert after == before and before[0] == 1 and steps == 1
+
+
+def _bus_ids_that_detection_asks_about():
+    with patch.object(planned, "slowest_link", return_value=Link(4, 8)) as slowest_link:
+        count, gpu = planned._detect_gpus("auto", used=2)
+    return count, gpu.link, slowest_link.call_args.args[0]
+
+
+def test_the_link_is_looked_up_under_the_names_that_linux_gives_the_cards_in_use():
+    environment = stubcuda.CARDS["T4"].environment() | {"STUB_CUDA_COUNT": "3"}
+    (found,) = on_ranks(1, _bus_ids_that_detection_asks_about, device="cuda", environment=environment)
+    assert found == (3, Link(4, 8), ["0000:01:00.0", "0000:02:00.0"])

@@ -38,12 +38,15 @@ def open_training(
 ) -> Order:
     """The training data, less what `validation` splits off. With `checks_all`, a text is read through first."""
     ratio = validation.share_split_off(options) if validation else 0.0
-    purpose = Purpose(held_out_elsewhere=validation.dataset_path if validation and validation.enable else None)
     parts = {
-        name: _open(part, tokenizer, seq_len, seed, datasets, ratio, purpose, checks_all)
+        name: _open(part, tokenizer, seq_len, seed, datasets, ratio, training_purpose(validation), checks_all)
         for name, part in options.parts.items()
     }
     return _mixed(parts, options)
+
+
+def training_purpose(validation: ValidationOptions | None) -> Purpose:
+    return Purpose(held_out_elsewhere=validation.dataset_path if validation and validation.enable else None)
 
 
 def open_held_out(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.data.datasets import hub_name
-from torchtitan_ext.data.storage.selection import Purpose
+from torchtitan_ext.data.opening import training_purpose
 from torchtitan_ext.data.survey import RowSurvey, Survey, survey
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.errors import UserError
@@ -35,7 +35,7 @@ def with_run_length(plan: Plan) -> Plan:
 
 def surveys_of(config: Config, tokenizer: Tokenizer) -> list[Survey]:
     """One for each part of the training data."""
-    purpose = Purpose(held_out_elsewhere=config.validation.dataset_path if config.validation.enable else None)
+    purpose = training_purpose(config.validation)
     return [survey(part, tokenizer, outside_datasets(config), purpose) for part in config.data.parts.values()]
 
 
