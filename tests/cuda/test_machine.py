@@ -21,7 +21,7 @@ from torchtitan_ext.machine import device as devices
 from torchtitan_ext.machine.bus import SLICE_BYTES
 from torchtitan_ext.machine.pcie import Link
 from torchtitan_ext.models.families import plain_spec
-from torchtitan_ext.planner import machine as planned
+from torchtitan_ext.planner import gpu as planned
 
 SMALL = {
     "model.n_layers": 2,
@@ -153,7 +153,7 @@ def test_train_gives_the_caller_its_card_and_generators_back(tmp_path):
 
 def _bus_ids_that_detection_asks_about():
     with patch.object(planned, "slowest_link", return_value=Link(4, 8)) as slowest_link:
-        count, gpu = planned._detect_gpus("auto", used=2)
+        count, gpu = planned.detect_gpus("auto", used=2)
     return count, gpu.link, slowest_link.call_args.args[0]
 
 

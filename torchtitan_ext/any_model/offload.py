@@ -27,7 +27,7 @@ from torchtitan_ext.any_model.wiring import wire_blocks, wire_forward, wire_meth
 from torchtitan_ext.config.strategy import Strategy
 from torchtitan_ext.distributed.internals import notice_of_untested_torch
 from torchtitan_ext.distributed.layout import Layout
-from torchtitan_ext.distributed.world import World, join_process_group, local_rank_count
+from torchtitan_ext.distributed.world import World, join_process_group
 from torchtitan_ext.engine.assembly import placement_of
 from torchtitan_ext.engine.execution import ExecutionPlan
 from torchtitan_ext.engine.fast.engine import EngineSettings, FastEngine
@@ -35,7 +35,7 @@ from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.device import select_device
 from torchtitan_ext.machine.gpus import refuse_unusable_gpus
-from torchtitan_ext.machine.host import threads_per_rank
+from torchtitan_ext.machine.host import local_rank_count, threads_per_rank
 from torchtitan_ext.machine.state_file import StateFile
 from torchtitan_ext.nn.cpu_matmul import speed_up_bf16_matmuls
 from torchtitan_ext.parallel.fsdp import shard_unit

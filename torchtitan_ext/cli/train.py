@@ -19,6 +19,7 @@ from torchtitan_ext.launch.logs import start_logging
 from torchtitan_ext.launch.worker import run_rank
 from torchtitan_ext.machine.collector import lasting_imports
 from torchtitan_ext.machine.gpus import choose_local_ranks
+from torchtitan_ext.machine.host import rank_counts
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
 
     config = config_from_arguments(args)
     if is_under_torchrun():  # so nobody has yet done what `run` does before it launches
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        ranks, local_ranks = rank_counts()
         if _requested_ranks(args) not in (None, local_ranks):
             raise UserError(f"torchrun started {local_ranks} rank(s) here, not {args.nproc}. Leave out --nproc.")
         choose_local_ranks(local_ranks, config.job.device)
@@ -69,7 +70,7 @@ def _train(args: argparse.Namespace, stop_requested: Callable[[], bool]) -> None
             print_notices(config)
             _announce(config)
         if os.environ["LOCAL_RANK"] == "0":
-            preflight.check(config, int(os.environ["WORLD_SIZE"]), local_ranks)
+            preflight.check(config, ranks, local_ranks)
 
     with lasting_imports():
         import torch._dynamo  # noqa: F401 - FSDP2 would import it at its first call

@@ -19,11 +19,6 @@ from torchtitan_ext.errors import UserError
 MESH_DIMS = ("pipeline", "replicate", "shard", "tensor")
 
 
-def local_rank_count() -> int:
-    """How many ranks share this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
 @contextlib.contextmanager
 def process_group(device: torch.device, timeout_seconds: float) -> Iterator[None]:
     """Join torchrun's other ranks, or be the only one. A group that the caller has made already is left alone."""

@@ -19,6 +19,7 @@ from torchtitan_ext.checkpoint.manifest import Manifest
 from torchtitan_ext.checkpoint.reader import SavedCheckpoint
 from torchtitan_ext.config.sections.data import DataOptions
 from torchtitan_ext.data.datasets import hub_name
+from torchtitan_ext.data.storage.hub import is_hub_name
 from torchtitan_ext.data.storage.memory import EVAL_ROWS, TRAIN_ROWS
 from torchtitan_ext.export.origin import base_location, public_name
 from torchtitan_ext.inference.trained import saved_data_options, was_tuned_on_chats
@@ -137,7 +138,9 @@ def _describe_data(part: DataOptions, share: float) -> str:
 
 
 def _describe_path(location: str) -> str:
-    return "rows given in Python" if location in (TRAIN_ROWS, EVAL_ROWS) else f"`{public_name(location)}`"
+    if location in (TRAIN_ROWS, EVAL_ROWS):
+        return "rows given in Python"
+    return f"`{location if is_hub_name(location) else Path(location).name}`"
 
 
 def _describe_held_out(checkpoint: SavedCheckpoint) -> Iterator[str]:

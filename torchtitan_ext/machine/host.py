@@ -55,7 +55,11 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def rank_counts() -> tuple[int, int]:
     """The job's ranks, and those on this machine, as the launcher gave them. A process with no launcher is alone."""
-    return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get("WORLD_SIZE", 1)), local_rank_count()
+
+
+def local_rank_count() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def threads_per_rank(local_ranks: int, root: Path = ROOT) -> int:

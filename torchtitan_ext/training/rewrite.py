@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_ext.config.config import Config
 from torchtitan_ext.config.strategy import Needs
-from torchtitan_ext.distributed.world import World, local_rank_count
+from torchtitan_ext.distributed.world import World
 from torchtitan_ext.engine.assembly import Assembly
 from torchtitan_ext.engine.execution import Hardware, plan_execution
 from torchtitan_ext.engine.fast.engine import EngineSettings
@@ -31,6 +31,7 @@ from torchtitan_ext.extension import (
     outside_contributors,
 )
 from torchtitan_ext.kernels.twins import uses_twin
+from torchtitan_ext.machine.host import local_rank_count
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.decoder import Decoder, meta_module
 from torchtitan_ext.models.families import plain_spec

@@ -22,7 +22,7 @@ from torchtitan_ext.data.feed import Feed, HeldOut, open_feed, open_validation
 from torchtitan_ext.data.tokenization.tokenizer import Tokenizer
 from torchtitan_ext.distributed.internals import notice_of_untested_torch
 from torchtitan_ext.distributed.layout import Layout
-from torchtitan_ext.distributed.world import World, local_rank_count, process_group
+from torchtitan_ext.distributed.world import World, process_group
 from torchtitan_ext.errors import UserError
 from torchtitan_ext.export.faithful import check_parameters
 from torchtitan_ext.extension import Objective, Policies, Slot, is_outside, outside_datasets
@@ -30,6 +30,7 @@ from torchtitan_ext.kernels.twins import using_twins
 from torchtitan_ext.machine import host
 from torchtitan_ext.machine.device import device_name, has_bf16_units, pci_bus_id, select_device
 from torchtitan_ext.machine.gpus import refuse_unusable_gpus
+from torchtitan_ext.machine.host import local_rank_count
 from torchtitan_ext.models.args import ModelArgs
 from torchtitan_ext.models.families import plain_spec
 from torchtitan_ext.models.hf.config import holds_a_model

@@ -67,6 +67,13 @@ def test_only_what_is_on_the_hub_is_in_the_metadata(lora):
     assert "The local model `base`." in card.text and "`data/train`: 25% of the sequences" in card.text
 
 
+@pytest.mark.parametrize(("path", "shown"), [("customer/chats.jsonl", "chats.jsonl"), ("client/chats", "chats")])
+def test_a_relative_path_of_data_does_not_pass_for_a_hub_id(lora, tmp_path, monkeypatch, path, shown):
+    (tmp_path / "client").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert f"chats from `{shown}`" in card_with(lora.step_folder, {"training.dataset_path": path}).text
+
+
 def test_the_loss_is_that_of_the_exported_step(lora, tmp_path):
     step_folder = shutil.copytree(lora.step_folder, tmp_path / "checkpoint/step-1")
 

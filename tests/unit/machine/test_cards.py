@@ -15,7 +15,7 @@ from torchtitan_ext.errors import UserError
 from torchtitan_ext.machine.cards import CARDS, find_card, near_misses
 from torchtitan_ext.machine.pcie import Link, slowest_link
 from torchtitan_ext.machine.sizes import GIB
-from torchtitan_ext.planner import machine as planned
+from torchtitan_ext.planner import gpu as planned
 from torchtitan_ext.planner.machine import GPU, Machine, describe_machine
 from torchtitan_ext.planner.rates import Rates, save_rates
 

@@ -39,7 +39,7 @@ def explaining_out_of_memory(config: Config, phase: str) -> Iterator[None]:
             lines = [f"The device ran out of memory during {when}.", *_figures(config)]
             remedies = list(_device_remedies(config, when))
         lines += ["Try, in this order:", *(f"  {n}. {remedy}" for n, remedy in enumerate(remedies, 1))] * bool(remedies)
-        command = fit_command(config, ["--gpus", str(host.rank_counts()[1])])
+        command = fit_command(config, ["--gpus", str(host.local_rank_count())])
         lines.append(f"This finds the fastest settings that fit:\n  {command}")
         raise UserError("\n".join(lines)) from cause
 
