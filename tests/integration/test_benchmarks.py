@@ -131,6 +131,12 @@ def test_in_the_replay_no_copy_waits_long_and_the_plan_has_the_steps_time():
 
 
 @pytest.mark.exhaustive
+def test_the_plan_counts_the_waits_for_the_host_that_resident_blocks_cannot_hide():
+    (row,) = run("replay.py", "--only", "llama2_7b_alpaca_1x80gb")["plan"]  # 22 of its 32 blocks are resident
+    assert row["seconds"] == pytest.approx(row["other_seconds"], rel=0.1)
+
+
+@pytest.mark.exhaustive
 def test_loading():
     rates = run("loading.py", "--tiny")["bytes_per_second"]
     assert list(rates) == ["A plain read", "Loading for LoRA", "Loading for QLoRA"]

@@ -26,14 +26,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_ext.engine.fast.depths import SPARE_GRADIENTS
 from torchtitan_ext.engine.fast.host_memory import HostMemory
 from torchtitan_ext.engine.fast.unit_state import UnitState, chunks
 from torchtitan_ext.engine.fast.update_mode import early_units
 from torchtitan_ext.machine.resources import resources
 from torchtitan_ext.machine.threads import sleep_until
 from torchtitan_ext.optim.adam import AdamStep, EarlyPass
-
-SPARE_GRADIENTS = 3
 
 # A guess is corrected at once if it is off by more than this factor, or if the rate times the factor's log is above
 # this. The bf16 copy strays by about a tenth of that product, and bf16 rounds a typical weight by some 2e-5.

@@ -5,7 +5,7 @@ It ranks settings and finds the bottleneck. It agrees with benchmarks/replay.py,
 
 from dataclasses import dataclass
 
-from torchtitan_ext.engine.fast.depths import DISK_BUFFERS
+from torchtitan_ext.engine.fast.depths import DISK_BUFFERS, SPARE_GRADIENTS
 from torchtitan_ext.planner.machine import Machine, Speeds
 from torchtitan_ext.planner.speed.demands import Demand, demands
 from torchtitan_ext.planner.workload import Workload
@@ -103,11 +103,15 @@ def estimate_step_time(work: Workload, machine: Machine, speeds: Speeds) -> Step
 def _with_overlapped_update(work: Workload, speeds: Speeds, forward: float, backward: float, update: float) -> float:
     """The first forward follows the host from unit to unit. Backward hides the units that are updated early."""
     offloaded, ends, model = max(1, work.offloaded.trained), work.inventory.ends.trained, work.model
-    late = update
+    late, paced = update, 0.0
     if work.updates_early:
-        backlog = _BLOCKS_BEHIND * (offloaded - ends) / max(1, model.n_layers - work.resident_layers)
-        late *= min(1, ((offloaded - work.updated_early) / EARLY_UPDATE_COST + backlog) / offloaded)
-    backward = _side_by_side(backward, update - late)
+        block = update * (offloaded - ends) / offloaded / max(1, model.n_layers - work.resident_layers)
+        early = update * work.updated_early / offloaded
+        # The resident blocks come last in backward. They hide the host's backlog, but not the waits for it before them.
+        resident = backward * work.resident_layers / model.n_layers
+        late = min(update, (update - early) / EARLY_UPDATE_COST + max(0, _BLOCKS_BEHIND * block - resident))
+        paced = early - SPARE_GRADIENTS * block + resident
+    backward = max(paced, _side_by_side(backward, update - late))
 
     # Nothing hides the first unit's gradient, update and upload, nor the loss, which waits for the last unit.
     first = ends if model.tie_embeddings else ends / 2
